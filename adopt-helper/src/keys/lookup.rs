@@ -1,0 +1,132 @@
+//! Collects every line that could have admitted a key, and requires that they agree.
+//!
+//! sshd stops at the first line that passes. We cannot tell which one did, because that depends on
+//! `from=`, `expiry-time=` and `StrictModes`.
+
+use std::os::unix::ffi::OsStrExt;
+
+use ssh_key::Certificate;
+use ssh_key::public::KeyData;
+
+use super::files::{self, KeyFile};
+use super::options::{LineMatch, Options};
+use super::{KeyError, KeySources, Login, Place, authorized_keys, principals, public_key};
+
+/// A forced command, or `None` for no restriction.
+type Forced = Option<Vec<u8>>;
+
+/// A line that could have admitted the key.
+struct Grant {
+    place: Place,
+    options: Options,
+}
+
+pub fn key_command(key: &KeyData, login: &Login, sources: &KeySources) -> Result<Forced, KeyError> {
+    let mut grants = authorized_keys_grants(key, login, sources)?;
+    grants.retain(|grant| is_direct(&grant.options));
+    agreed_command(grants, None, KeyError::UnknownKey)
+}
+
+pub fn certificate_command(
+    cert: &Certificate,
+    login: &Login,
+    sources: &KeySources,
+) -> Result<Forced, KeyError> {
+    let (names, user) = (cert.valid_principals(), login.name.as_bytes());
+    let mut grants = authorized_keys_grants(cert.signature_key(), login, sources)?;
+    grants.retain(|Grant { options, .. }| {
+        options.cert_authority && principals::authority_admits(options, names, user)
+    });
+
+    let mut if_none = KeyError::UnknownAuthority;
+    if let Some(place) = trusted_authority(cert.signature_key(), login, sources)? {
+        if_none = KeyError::UnknownPrincipal;
+        match sources.authorized_principals_file.filter(|template| !files::is_none(template)) {
+            Some(template) => {
+                let file = KeyFile::load(template, login)?;
+                let lines = matching_lines(&file, |line| principals::match_line(line, names))?;
+                grants.extend(lines.into_iter().filter(|grant| is_direct(&grant.options)));
+            }
+            None if principals::contains(names, user) => {
+                grants.push(Grant { place, options: Options::default() });
+            }
+            // If sshd took this route, it used a list of principals that we were not told about.
+            None => {}
+        }
+    }
+
+    let own = cert.critical_options().get("force-command");
+    agreed_command(grants, own.map(|command| command.as_bytes().to_vec()), if_none)
+}
+
+/// Combines two restrictions that both apply. Fails if they are different commands.
+pub fn merge(a: Forced, b: Forced) -> Option<Forced> {
+    match (a, b) {
+        (Some(a), Some(b)) if a != b => None,
+        (a, b) => Some(a.or(b)),
+    }
+}
+
+/// sshd honours these two options only on the line of a certificate's authority.
+fn is_direct(options: &Options) -> bool {
+    !options.cert_authority && options.principals.is_none()
+}
+
+fn agreed_command(grants: Vec<Grant>, own: Forced, if_none: KeyError) -> Result<Forced, KeyError> {
+    let mut agreed: Option<(Place, Forced)> = None;
+    for Grant { place, options } in grants {
+        let Some(command) = merge(options.command, own.clone()) else {
+            return Err(KeyError::CertificateDisagrees(place));
+        };
+        match agreed {
+            None => agreed = Some((place, command)),
+            Some((first, ref other)) if *other != command => {
+                return Err(KeyError::LinesDisagree(first, place));
+            }
+            Some(_) => {}
+        }
+    }
+    agreed.map(|(_, command)| command).ok_or(if_none)
+}
+
+fn authorized_keys_grants(
+    key: &KeyData,
+    login: &Login,
+    sources: &KeySources,
+) -> Result<Vec<Grant>, KeyError> {
+    let mut grants = Vec::new();
+    for template in sources.authorized_keys_files {
+        let file = KeyFile::load(template, login)?;
+        grants.extend(matching_lines(&file, |line| authorized_keys::match_line(line, key))?);
+    }
+    Ok(grants)
+}
+
+fn matching_lines(
+    file: &KeyFile,
+    match_line: impl Fn(&[u8]) -> LineMatch,
+) -> Result<Vec<Grant>, KeyError> {
+    let mut grants = Vec::new();
+    for (number, line) in file.lines() {
+        match match_line(line) {
+            LineMatch::Unrelated => {}
+            LineMatch::Matches(options) => {
+                grants.push(Grant { place: file.place(number), options })
+            }
+            LineMatch::Unclear => return Err(KeyError::BadLine(file.place(number))),
+        }
+    }
+    Ok(grants)
+}
+
+/// Where the trusted authorities list `authority`. That file takes no options.
+fn trusted_authority(
+    authority: &KeyData,
+    login: &Login,
+    sources: &KeySources,
+) -> Result<Option<Place>, KeyError> {
+    let Some(template) = sources.trusted_user_ca_keys else { return Ok(None) };
+    let file = KeyFile::load(template, login)?;
+    let found = file.lines().find(|(_, line)| public_key::parse(line).as_ref() == Some(authority));
+    Ok(found.map(|(number, _)| file.place(number)))
+}

@@ -1,0 +1,80 @@
+//! Finds the command that the login's key is restricted to.
+//!
+//! `ForceCommand` displaces a key's `command=` and a certificate's `force-command`, and sshd does
+//! not pass the displaced one on. It only says which keys it accepted, so we look them up again.
+//! Whatever leaves the answer in doubt is an error, because a wrong "none" hands out a shell.
+
+#![forbid(unsafe_code)]
+
+mod auth_info;
+mod authorized_keys;
+mod error;
+mod files;
+mod lookup;
+mod options;
+mod principals;
+mod public_key;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use ssh_key::public::{Ed25519PublicKey, KeyData};
+
+use auth_info::Credential;
+pub use error::{KeyError, Place};
+
+/// The files sshd consults, in its path syntax: `%h`, `%u`, `%U` and `%%`, relative to the home
+/// directory, or `none`.
+#[derive(Clone, Copy, Debug)]
+pub struct KeySources<'a> {
+    pub authorized_keys_files: &'a [String],
+    pub trusted_user_ca_keys: Option<&'a str>,
+    pub authorized_principals_file: Option<&'a str>,
+}
+
+/// The account being logged in to, from the password database.
+#[derive(Clone, Copy, Debug)]
+pub struct Login<'a> {
+    pub name: &'a OsStr,
+    pub uid: u32,
+    pub home: &'a Path,
+}
+
+/// The command sshd would have forced, given the content of its `ExposeAuthInfo` file.
+///
+/// An empty command is still a restriction. Call this only after giving up root: it opens paths
+/// that the user controls.
+pub fn forced_command(
+    auth_info: &[u8],
+    login: &Login,
+    sources: &KeySources,
+) -> Result<Option<OsString>, KeyError> {
+    let mut command = None;
+    for credential in auth_info::parse(auth_info)? {
+        let next = match &credential {
+            Credential::Key(key) => lookup::key_command(key, login, sources)?,
+            Credential::Certificate(cert) => lookup::certificate_command(cert, login, sources)?,
+        };
+        command = lookup::merge(command, next).ok_or(KeyError::KeysDisagree)?;
+    }
+    Ok(command.map(OsString::from_vec))
+}
+
+/// Runs every parser on `data`, without touching a file.
+#[doc(hidden)]
+pub fn fuzz(data: &[u8]) {
+    let key = KeyData::Ed25519(Ed25519PublicKey([0; 32]));
+    let _ = auth_info::parse(data);
+    for (_, line) in text::lines(data) {
+        let _ = authorized_keys::match_line(line, &key);
+        let _ = principals::match_line(line, &["a".to_owned()]);
+    }
+    if let Ok(template) = str::from_utf8(data) {
+        let login = Login { name: OsStr::from_bytes(data), uid: 0, home: Path::new("/") };
+        let _ = files::expand(template, &login);
+    }
+}
