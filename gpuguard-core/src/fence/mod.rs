@@ -1,0 +1,128 @@
+//! The fence: outside jobs, ordinary users open no GPU.
+//!
+//! It is a device filter on the cgroups of the systemd units that run users' code. On v2 the filter
+//! itself lets exempt accounts pass. v1 has no such test, so there it binds everybody, and PAM lets
+//! exempt accounts out: what goes wrong then costs an administrator a GPU, and gives nobody one.
+
+pub mod units;
+
+use crate::account::Exemptions;
+use crate::cgroup::{Cgroup, Version};
+use crate::error::Result;
+use crate::filter::{Filter, v1, v2};
+use crate::store::Store;
+use units::Unit;
+
+/// On v1 systemd resets a unit's device rules at each reload, which the kernel refuses for a
+/// cgroup that has a child. This empty child is that child, and marks the fenced cgroups too.
+const PIN: &str = "gpuguard-fence";
+
+/// The cgroup of each running unit among `units`, in the hierarchy that decides on devices.
+pub fn cgroups_of(units: &[Unit]) -> Vec<Cgroup> {
+    let devices = Cgroup::devices_root();
+    let tracked = if devices.hierarchy.is_empty() {
+        devices.clone()
+    } else {
+        Cgroup::new("name=systemd", "/")
+    };
+    let found = find_units(&tracked, &|name| units.iter().any(|unit| unit.has_cgroup_called(name)));
+    found.into_iter().map(|cgroup| Cgroup::new(&devices.hierarchy, cgroup.path)).collect()
+}
+
+/// Fences the running units among `units`, and no others. It goes on past a unit that fails.
+pub fn raise(units: &[Unit], exempt: &Exemptions) -> Result<()> {
+    let filter = filter();
+    let wanted = cgroups_of(units);
+    let fence = |cgroup: &Cgroup| match Version::of_this_node() {
+        Version::V2 => v2::apply(cgroup, &filter, exempt),
+        Version::V1 => cgroup.child(PIN).create().and_then(|()| v1::apply(cgroup, &filter)),
+    };
+    let raised: Vec<Result<()>> = wanted.iter().map(fence).collect();
+    if Version::of_this_node() == Version::V1 {
+        release_open_sessions(exempt);
+    }
+    for cgroup in
+        fenced().iter().filter(|cgroup| !wanted.iter().any(|wanted| wanted.contains(cgroup)))
+    {
+        lift(cgroup, &filter)?;
+    }
+    raised.into_iter().collect()
+}
+
+pub fn take_down() -> Result<()> {
+    let filter = filter();
+    fenced().iter().try_for_each(|cgroup| lift(cgroup, &filter))
+}
+
+pub fn is_fenced(cgroup: &Cgroup) -> bool {
+    match Version::of_this_node() {
+        Version::V2 => v2::is_applied(cgroup).unwrap_or(false),
+        Version::V1 => cgroup.child(PIN).directory().exists(),
+    }
+}
+
+/// Takes this process, which is opening a session for an exempt account, out of the fence.
+pub fn release_this_process() -> Result<()> {
+    if Version::of_this_node() == Version::V2 {
+        return Ok(());
+    }
+    let own = Cgroup::all_of("self")?.into_iter().filter(|cgroup| cgroup.has_controller("devices"));
+    for cgroup in own {
+        if cgroup.path.ancestors().any(|path| is_fenced(&Cgroup::new(&cgroup.hierarchy, path))) {
+            Cgroup::devices_root().add_process(std::process::id())?;
+        }
+    }
+    Ok(())
+}
+
+fn release_open_sessions(exempt: &Exemptions) {
+    for uid in &exempt.uids {
+        let slice = Cgroup::new("name=systemd", format!("/user.slice/user-{uid}.slice"));
+        for pid in slice.subtree().iter().flat_map(Cgroup::pids) {
+            // The process may have ended since it was listed.
+            let _ = Cgroup::devices_root().add_process(pid);
+        }
+    }
+}
+
+/// Before slurmd has started there is no inventory, and the drivers' ranges are the whole filter.
+fn filter() -> Filter {
+    Filter::deny_all_gpus(&Store::of_this_node().inventory().ok().flatten().unwrap_or_default())
+}
+
+fn lift(cgroup: &Cgroup, filter: &Filter) -> Result<()> {
+    match Version::of_this_node() {
+        Version::V2 => v2::lift(cgroup),
+        Version::V1 => {
+            v1::lift(cgroup, filter);
+            cgroup.child(PIN).remove()
+        }
+    }
+}
+
+/// Every unit's cgroup that is fenced now. Scopes, where jobs are, never count.
+fn fenced() -> Vec<Cgroup> {
+    let mut found = Vec::new();
+    let mut slices = vec![Cgroup::devices_root()];
+    while let Some(slice) = slices.pop() {
+        for child in slice.children() {
+            match child.path.extension().and_then(|kind| kind.to_str()) {
+                Some("slice") => slices.push(child.clone()),
+                Some("service") => {}
+                _ => continue,
+            }
+            found.extend(is_fenced(&child).then_some(child));
+        }
+    }
+    found
+}
+
+/// Looks only inside slices: what lies below a service or a scope may be named by a user.
+fn find_units(slice: &Cgroup, is_wanted: &dyn Fn(&str) -> bool) -> Vec<Cgroup> {
+    let search = |child: Cgroup| match child.path.file_name().and_then(|name| name.to_str()) {
+        Some(name) if is_wanted(name) => vec![child],
+        Some(name) if name.ends_with(".slice") => find_units(&child, is_wanted),
+        _ => Vec::new(),
+    };
+    slice.children().into_iter().flat_map(search).collect()
+}

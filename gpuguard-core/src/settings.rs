@@ -1,0 +1,156 @@
+//! /etc/gpuguard/gpuguard.toml, which is optional.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::error::{Context, Error, Result};
+use crate::fail;
+use crate::trusted::{Links, TrustedDir};
+
+const DIRECTORY: &str = "/etc/gpuguard";
+const FILE: &str = "gpuguard.toml";
+const MAX_BYTES: u64 = 64 * 1024;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub no_job: NoJobPolicy,
+    pub gpu_ids: GpuIds,
+    stepd_timeout_seconds: u64,
+    pub exempt_users: Vec<String>,
+    pub exempt_groups: Vec<String>,
+    pub fence_units: Vec<String>,
+    pub sftp_server: Option<PathBuf>,
+    pub authorized_keys_files: Vec<String>,
+    pub trusted_user_ca_keys: Option<String>,
+    pub authorized_principals_file: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoJobPolicy {
+    Refuse,
+    Admit,
+}
+
+/// How whole GPUs are named in `CUDA_VISIBLE_DEVICES` and its kin.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GpuIds {
+    Ordinal,
+    Uuid,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            no_job: NoJobPolicy::Refuse,
+            gpu_ids: GpuIds::Ordinal,
+            stepd_timeout_seconds: 5,
+            exempt_users: Vec::new(),
+            exempt_groups: Vec::new(),
+            fence_units: Vec::new(),
+            sftp_server: None,
+            authorized_keys_files: vec![
+                ".ssh/authorized_keys".into(),
+                ".ssh/authorized_keys2".into(),
+            ],
+            trusted_user_ca_keys: None,
+            authorized_principals_file: None,
+        }
+    }
+}
+
+impl Settings {
+    pub fn load() -> Result<Self> {
+        let text = match TrustedDir::open(Path::new(DIRECTORY), Links::Follow)? {
+            Some(directory) => directory.read(FILE, MAX_BYTES, Links::Follow)?,
+            None => None,
+        };
+        match text {
+            Some(text) => Self::parse(&text).cannot(format_args!("use {DIRECTORY}/{FILE}")),
+            None => Ok(Self::default()),
+        }
+    }
+
+    /// Keys and keywords may have any letter case; names and paths keep theirs.
+    pub fn parse(text: &str) -> Result<Self> {
+        let typed: toml::Table = text.parse().map_err(|error| syntax_error(text, &error))?;
+        let mut table = toml::Table::new();
+        for (key, mut value) in typed {
+            let key = key.to_lowercase();
+            if let ("no_job" | "gpu_ids", toml::Value::String(word)) = (key.as_str(), &mut value) {
+                *word = word.trim().to_lowercase();
+            }
+            if table.insert(key.clone(), value).is_some() {
+                fail!("`{key}` is set twice");
+            }
+        }
+        let settings: Self = table
+            .try_into()
+            .map_err(|error: toml::de::Error| Error(error.to_string().trim().replace('\n', " ")))?;
+        if !(1..=60).contains(&settings.stepd_timeout_seconds) {
+            fail!("`stepd_timeout_seconds` must be from 1 to 60");
+        }
+        if settings.sftp_server.as_ref().is_some_and(|path| !path.is_absolute()) {
+            fail!("`sftp_server` must be an absolute path");
+        }
+        Ok(settings)
+    }
+
+    pub fn stepd_timeout(&self) -> Duration {
+        Duration::from_secs(self.stepd_timeout_seconds)
+    }
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    let offset = error.span().map_or(0, |span| span.start);
+    let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    Error(format!("line {line}: {}", error.message().trim()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn error(text: &str) -> String {
+        Settings::parse(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_example_shows_the_defaults() {
+        let example = include_str!("../../slurm-conf-examples/gpuguard.toml");
+        let expected = Settings { exempt_groups: vec!["gpuadmin".into()], ..Settings::default() };
+        assert_eq!(Settings::parse(example).unwrap(), expected);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        assert!(error("no_jobs = 'admit'").contains("unknown field `no_jobs`"));
+        assert!(error("no_job = 'allow'").contains("`refuse` or `admit` in `no_job`"));
+        assert!(error("exempt_users = 'ops'").contains("in `exempt_users`"));
+        assert!(error("\n\nno_job = admit").starts_with("line 3: "));
+        assert_eq!(error("no_job = 'admit'\nNO_JOB = 'refuse'"), "`no_job` is set twice");
+        assert!(error("stepd_timeout_seconds = 0").contains("from 1 to 60"));
+        assert!(error("sftp_server = 'sftp-server'").contains("absolute"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn typing_habits_change_nothing(
+            bom in "\u{feff}?", key in "(?i-u)no_job", word in "(?i-u)admit",
+            gap in "[ \t]{0,3}", end in "( # note)?(\r?\n){1,3}",
+        ) {
+            let text = format!("{bom}{gap}{key}{gap}={gap}\"{word}\"{end}exempt_users = ['Ops']");
+            let settings = Settings::parse(&text).unwrap();
+            prop_assert_eq!(settings.no_job, NoJobPolicy::Admit);
+            prop_assert_eq!(settings.exempt_users, ["Ops"]);
+        }
+    }
+}

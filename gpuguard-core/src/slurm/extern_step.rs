@@ -1,0 +1,184 @@
+//! A job's extern step as seen from outside: its socket, its node's name and its cgroups.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::cgroup::{Cgroup, Version};
+use crate::error::{Context, Error, Result};
+use crate::fail;
+use crate::ids::JobId;
+use crate::record::{Cgroups, Supervisor};
+
+pub const STEP_ID: u32 = 0xffff_fffc;
+const CGROUP_NAME: &str = "step_extern";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ExternStep {
+    pub job: JobId,
+    /// Slurm's name for this node, which need not be the host name.
+    pub node: String,
+    pub supervisor: Supervisor,
+}
+
+impl ExternStep {
+    /// For the plugin inside the step's own slurmstepd.
+    pub fn own() -> Result<Self> {
+        let sockets =
+            crate::sys::process::own_socket_paths().cannot("list slurmstepd's sockets")?;
+        let found = sockets.into_iter().find_map(|socket| Self::at(socket, std::process::id()));
+        found.ok_or(Error("slurmstepd has no socket of an extern step".into()))
+    }
+
+    /// Every extern step that is running on this machine.
+    pub fn all() -> Result<Vec<Self>> {
+        let sockets = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
+        let sockets = String::from_utf8_lossy(&sockets);
+        let processes = std::fs::read_dir("/proc").cannot_at("list", "/proc")?.flatten();
+        let pids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let step = |pid: u32| Self::at(only_bound_path(&sockets, &socket_inodes(pid))?, pid);
+        Ok(pids.filter(|&pid| is_slurmstepd(pid)).filter_map(step).collect())
+    }
+
+    /// The socket is called `NODE_JOB.STEP`.
+    pub fn at(socket: PathBuf, pid: u32) -> Option<Self> {
+        let name = socket.file_name()?.to_str()?.strip_suffix(&format!(".{STEP_ID}"))?;
+        let (node, job) = name.rsplit_once('_')?;
+        let (node, job) = (node.to_owned(), job.parse::<u32>().ok()?.into());
+        Some(Self { job, node, supervisor: Supervisor { pid, socket } })
+    }
+
+    pub fn started_ms(&self) -> Result<u64> {
+        let socket = std::fs::metadata(&self.supervisor.socket)
+            .cannot_at("examine", &self.supervisor.socket)?;
+        Ok((socket.mtime() * 1000 + socket.mtime_nsec() / 1_000_000).cast_unsigned())
+    }
+
+    /// The devices cgroup that logins enter on v1 where Slurm makes none.
+    pub fn own_devices_cgroup(&self) -> Cgroup {
+        own_devices_cgroups().child(format!("job_{}_{}", self.job, self.supervisor.pid))
+    }
+
+    /// Where logins belong, given the cgroups that the step's slurmstepd is in.
+    pub fn login_cgroups(&self, version: Version, stepds: Vec<Cgroup>) -> Result<Cgroups> {
+        let mut cgroups = Cgroups::default();
+        for cgroup in stepds {
+            let step = cgroup.path.ancestors().find(|path| path.ends_with(CGROUP_NAME));
+            match (version, step) {
+                (Version::V2, Some(step)) => {
+                    cgroups.adopted.push(Cgroup::new("", step.join("user")))
+                }
+                (Version::V1, Some(step)) => {
+                    cgroups.adopted.push(Cgroup::new(&cgroup.hierarchy, step))
+                }
+                // The stepd stays above its step's freezer, so as not to be suspended with it.
+                (Version::V1, None)
+                    if cgroup.has_controller("freezer")
+                        && cgroup.path.ends_with(format!("job_{}", self.job)) =>
+                {
+                    cgroups.adopted.push(cgroup.child(CGROUP_NAME))
+                }
+                (Version::V1, None) if cgroup.has_controller("devices") => {
+                    cgroups.joined.push(self.own_devices_cgroup())
+                }
+                // systemd moves a process back to the controllers of the unit that it tracks it
+                // in, so a login must leave its session's unit for slurmd's, as the job's steps do.
+                (Version::V1, None)
+                    if ["", "name=systemd"].contains(&cgroup.hierarchy.as_str()) =>
+                {
+                    cgroups.joined.push(cgroup)
+                }
+                (_, None) => {}
+            }
+        }
+        if !cgroups
+            .adopted
+            .iter()
+            .any(|cgroup| version == Version::V2 || cgroup.has_controller("freezer"))
+        {
+            fail!("Slurm does not track the job in a cgroup: set ProctrackType=proctrack/cgroup");
+        }
+        Ok(cgroups)
+    }
+}
+
+pub fn own_devices_cgroups() -> Cgroup {
+    Cgroup::new("devices", "/gpuguard")
+}
+
+fn is_slurmstepd(pid: u32) -> bool {
+    let read =
+        |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default();
+    // Anyone can take the name, but not with root's real uid.
+    read("comm").starts_with("slurmstepd") && read("status").contains("\nUid:\t0\t")
+}
+
+fn socket_inodes(pid: u32) -> BTreeSet<String> {
+    let inode = |link: PathBuf| {
+        Some(link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned())
+    };
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    descriptors.filter_map(|entry| inode(std::fs::read_link(entry.path()).ok()?)).collect()
+}
+
+/// The one path that /proc/net/unix gives for these sockets. A user can add lines to that table
+/// through a socket's name, but cannot hide the true line, so two answers are none.
+pub fn only_bound_path(table: &str, inodes: &BTreeSet<String>) -> Option<PathBuf> {
+    let path_in = |line: &str| {
+        let mut columns = line.split_whitespace().skip(6);
+        let path = Path::new(line.get(line.find(" /")? + 1..)?);
+        inodes.contains(columns.next()?).then(|| path.to_owned())
+    };
+    let mut paths: BTreeSet<PathBuf> = table.lines().filter_map(path_in).collect();
+    paths.pop_first().filter(|_| paths.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn step() -> ExternStep {
+        ExternStep::at("/spool/gpu_a_7.4294967292".into(), 99).unwrap()
+    }
+
+    #[test]
+    fn the_socket_names_the_node_and_the_job() {
+        assert_eq!((step().node.as_str(), step().job), ("gpu_a", 7.into()));
+        assert_eq!(ExternStep::at("/spool/gpu01_7.4294967291".into(), 99), None);
+    }
+
+    #[test]
+    fn logins_go_where_the_stepd_is_and_no_path_is_computed() {
+        let v2 = step()
+            .login_cgroups(Version::V2, Cgroup::parse_all("0::/x.scope/s2P5/step_extern/slurm"))
+            .unwrap();
+        assert_eq!(v2.adopted, [Cgroup::new("", "/x.scope/s2P5/step_extern/user")]);
+
+        let stepds =
+            "4:freezer:/s/job_7\n3:devices:/slurmd\n2:pids:/slurmd\n1:name=systemd:/slurmd";
+        let v1 = step().login_cgroups(Version::V1, Cgroup::parse_all(stepds)).unwrap();
+        assert_eq!(v1.adopted, [Cgroup::new("freezer", "/s/job_7/step_extern")]);
+        assert_eq!(
+            v1.joined,
+            [Cgroup::new("devices", "/gpuguard/job_7_99"), Cgroup::new("name=systemd", "/slurmd")]
+        );
+
+        let untracked =
+            step().login_cgroups(Version::V1, Cgroup::parse_all("3:devices:/s/job_7/step_extern"));
+        assert!(untracked.unwrap_err().0.contains("proctrack/cgroup"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn a_forged_line_never_becomes_the_path(forged in "(0: 2 0 1 1 1 (41|42|43) /[a-z_ ]{1,9}|[ -~]{0,30})") {
+            let table = format!("0: 2 0 1 1 1 42 /spool/true\n0: 2 0 1 1 1 50 /tmp/x\n{forged}\n");
+            let found = only_bound_path(&table, &["41".into(), "42".into()].into());
+            let is_contested = forged.contains(" 41 /") || forged.contains(" 42 /");
+            prop_assert_eq!(found, (!is_contested).then(|| "/spool/true".into()));
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Everything that knows Slurm.
+
+pub mod allocation;
+pub mod command;
+pub mod controller;
+pub mod extern_step;
+pub mod gres_report;
+pub mod hostlist;
+pub mod recorder;
+pub mod slurmd;
+pub mod stepd;
+pub mod variables;

@@ -1,0 +1,161 @@
+//! What the plugin does inside slurmd: it learns the node's GPUs, and catches up with its jobs.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use super::controller::JobReport;
+use super::extern_step::{ExternStep, own_devices_cgroups};
+use super::recorder::StartingJob;
+use super::stepd::{self, Stepd};
+use super::{command, gres_report};
+use crate::cgroup::{Cgroup, Version};
+use crate::error::{Context, Error, Result};
+use crate::gpu::Device;
+use crate::gpu::driver::Drivers;
+use crate::ids::JobId;
+use crate::store::Store;
+
+/// AutoDetect can take several seconds for each GPU that the driver must wake.
+const REPORT_PATIENCE: Duration = Duration::from_secs(45);
+/// systemd gives slurmd 90 seconds to start.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Call it just after slurmd has loaded its configuration, so that both read the same files.
+pub fn refresh_inventory(store: &Store) -> Result<()> {
+    let refreshed = gres_report_text()
+        .and_then(|report| gres_report::parse(&report, Device::at))
+        .and_then(|mut inventory| {
+            Drivers::of_this_node().describe(&mut inventory.gpus);
+            tracing::info!("this node has {} GPUs", inventory.gpus.len());
+            store.put_inventory(&inventory)
+        });
+    if refreshed.is_err() {
+        // An older map could name somebody else's card.
+        store.remove_inventory()?;
+    }
+    refreshed
+}
+
+fn gres_report_text() -> Result<String> {
+    let mut arguments = std::env::args_os();
+    let mut slurmd = Command::new("/proc/self/exe");
+    slurmd.arg0(arguments.next().unwrap_or_else(|| "slurmd".into()));
+    slurmd.args(arguments_for_report(arguments)).args(["-G", "-v"]);
+    // slurmd has put its configuration's path here, that of its cache if it is configless.
+    slurmd.args(std::env::var_os("SLURM_CONF").into_iter().flat_map(|path| ["-f".into(), path]));
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"SLURMD_RECONF") || name == "NOTIFY_SOCKET" {
+            slurmd.env_remove(name);
+        }
+    }
+    keeping_own_limits(|| command::output(slurmd, REPORT_PATIENCE))
+        .cannot("learn the GPUs from slurmd -G")
+}
+
+/// slurmd's own arguments, which may name the node, less those that would contact anybody.
+fn arguments_for_report(mut arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut kept = Vec::new();
+    while let Some(argument) = arguments.next() {
+        if argument == "--conf-server" {
+            arguments.next();
+        } else if argument != "--systemd"
+            && !argument.as_encoded_bytes().starts_with(b"--conf-server=")
+        {
+            kept.push(argument);
+        }
+    }
+    kept
+}
+
+/// From 24.11 any start of slurmd, `-G` too, clears the limits of the cgroup that it is in, and
+/// those are the running slurmd's `CoreSpecCount` and `MemSpecLimit`.
+fn keeping_own_limits<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let own = Cgroup::all_of("self")?.into_iter().find(|cgroup| cgroup.hierarchy.is_empty());
+    let Some(own) = own else { return work() };
+    let limits =
+        ["cpuset.cpus", "cpuset.mems", "memory.max"].map(|control| (control, own.read(control)));
+    let result = work();
+    for (control, before) in limits {
+        if let Some(before) = before.filter(|before| own.read(control).as_ref() != Some(before))
+            && let Err(error) = own.write(control, &before)
+        {
+            tracing::error!("{error}");
+        }
+    }
+    result
+}
+
+/// Drops what ended jobs left behind, and records the jobs that have no complete record, such as
+/// those that started before gpuguard was installed.
+pub fn catch_up(store: &Store) -> Result<()> {
+    store.clear_handovers()?;
+    for owner in store.owners()? {
+        let is_over = |name: &str| {
+            let record = JobId::try_from(name.to_owned()).and_then(|id| store.job(owner, &id));
+            // One that cannot be read may be a later release's, and goes with its job's epilog.
+            matches!(record, Ok(Some(record)) if stepd::is_gone(&record.supervisor))
+        };
+        store.lock(owner)?.retain(|name| !is_over(name))?;
+    }
+    let steps = ExternStep::all()?;
+    remove_unused_cgroups(&steps);
+
+    let deadline = Instant::now() + CATCH_UP_PATIENCE;
+    for step in steps {
+        let job = step.job.clone();
+        if let Err(error) = record_running(store, step, deadline) {
+            tracing::error!("job {job} has no record, so its owner cannot log in to it: {error}");
+        }
+    }
+    Ok(())
+}
+
+fn record_running(store: &Store, step: ExternStep, deadline: Instant) -> Result<()> {
+    let patience = Duration::from_millis(if Instant::now() < deadline { 2000 } else { 50 });
+    let asked = Stepd::connect(&step.supervisor, patience)
+        .and_then(|mut stepd| Ok((stepd.owner()?, stepd.is_running()?)));
+    let (owner, is_running) = asked.cannot_at("ask", &step.supervisor.socket)?;
+    let is_complete =
+        matches!(store.job(owner, &step.job), Ok(Some(record)) if record.shortfall.is_none());
+    if is_complete || !is_running {
+        return Ok(());
+    }
+    let cgroups = Cgroup::all_of(step.supervisor.pid)?;
+    let in_time = |job: &JobId| match Instant::now() < deadline {
+        true => JobReport::fetch(job),
+        false => {
+            Err(Error("there was no time left to ask the controller; restart slurmd again".into()))
+        }
+    };
+    StartingJob::resolve(store, step.clone(), owner, in_time).publish(store, cgroups)?;
+    // The job may have ended meanwhile, with nobody left to remove the record.
+    if stepd::is_gone(&step.supervisor) {
+        super::recorder::job_ended(store, owner, &step.job)?;
+    }
+    Ok(())
+}
+
+fn remove_unused_cgroups(running: &[ExternStep]) {
+    if Version::of_this_node() == Version::V1 {
+        for cgroup in own_devices_cgroups().children() {
+            if !running.iter().any(|step| step.own_devices_cgroup() == cgroup) {
+                let _ = cgroup.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_report_keeps_the_node_name_and_contacts_nobody() {
+        let arguments =
+            "--systemd -N n1 --conf-server ctl --conf-server=ctl:1 -Z --conf Gres=gpu:2";
+        let kept = arguments_for_report(arguments.split(' ').map(Into::into));
+        assert_eq!(kept, ["-N", "n1", "-Z", "--conf", "Gres=gpu:2"]);
+    }
+}

@@ -1,0 +1,95 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::fixtures::{ALICE, job};
+use crate::ids::Idx;
+use crate::record::Step;
+
+fn store_with_job_7() -> (tempfile::TempDir, Store, PathBuf) {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store { root: directory.path().join("gpuguard") };
+    store.lock(ALICE).unwrap().put(&job(7, 1, &[5])).unwrap();
+    let file = store.root.join("jobs/1000/7.json");
+    (directory, store, file)
+}
+
+fn only_error(store: &Store) -> String {
+    store.jobs_of(ALICE).unwrap().remove(0).unwrap_err().to_string()
+}
+
+#[test]
+fn a_record_of_format_1_opens_whole() {
+    let text = include_str!("format-1.json");
+    let record: JobRecord = decode(text).unwrap();
+    let again = serde_json::to_value(Versioned { format: FORMAT, content: &record }).unwrap();
+    let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+    for (field, value) in stored.as_object().unwrap() {
+        assert_eq!(&again[field], value, "{field}");
+    }
+}
+
+#[test]
+fn damage_and_a_later_format_are_told_apart() {
+    let (_directory, store, file) = store_with_job_7();
+    std::fs::write(&file, r#"{"format":1,"id":"7""#).unwrap();
+    assert!(only_error(&store).contains("it is damaged"));
+    std::fs::write(&file, r#"{"format":2}"#).unwrap();
+    assert!(only_error(&store).contains("it has format 2"));
+    std::fs::write(&file, vec![b' '; (1 << 20) + 1]).unwrap();
+    assert!(only_error(&store).contains("limit of 1048576 bytes"));
+}
+
+#[test]
+fn a_record_that_others_could_have_written_or_moved_is_refused() {
+    let (_directory, store, file) = store_with_job_7();
+    assert_eq!(store.jobs_of(ALICE).unwrap(), [Ok(job(7, 1, &[5]))]);
+
+    let moved = file.with_file_name("8.json");
+    std::fs::rename(&file, &moved).unwrap();
+    assert!(only_error(&store).contains("describes another job"));
+
+    let outside = store.root.join("7.json");
+    std::fs::rename(&moved, &outside).unwrap();
+    std::os::unix::fs::symlink(&outside, &file).unwrap();
+    assert!(only_error(&store).contains("cannot open"));
+
+    std::fs::rename(&outside, &file).unwrap();
+    std::fs::set_permissions(&file, Permissions::from_mode(0o664)).unwrap();
+    assert!(only_error(&store).contains("writable by root alone"));
+}
+
+#[test]
+fn concurrent_updates_are_all_kept() {
+    let (_directory, store, _) = store_with_job_7();
+    let add = |step: u32| {
+        let step_record = Step { pid: step, gpus: IdxSet::new() };
+        let records = store.lock(ALICE).unwrap();
+        records
+            .update(&7.into(), |job| drop(job.steps.insert(step.to_string(), step_record)))
+            .unwrap();
+    };
+    std::thread::scope(|scope| (0..32).for_each(|step| drop(scope.spawn(move || add(step)))));
+    assert_eq!(store.job(ALICE, &7.into()).unwrap().unwrap().steps.len(), 32);
+}
+
+#[test]
+fn a_handover_is_used_once() {
+    let (_directory, store, _) = store_with_job_7();
+    let handover = Handover { gpus: [Idx(3)].into(), visible: "3".into() };
+    store.put_handover(&8.into(), &handover).unwrap();
+    assert_eq!(store.take_handover(&8.into()), Ok(Some(handover)));
+    assert_eq!(store.take_handover(&8.into()), Ok(None));
+}
+
+proptest! {
+    #![proptest_config(crate::fixtures::seeded())]
+
+    #[test]
+    fn any_name_survives_and_no_truncation_is_read(name in any::<String>(), cut in any::<prop::sample::Index>()) {
+        let record = JobRecord { name: Some(name), ..job(7, 1, &[5]) };
+        let text = serde_json::to_string(&Versioned { format: FORMAT, content: &record }).unwrap();
+        prop_assert_eq!(decode::<JobRecord>(&text), Ok(record));
+        let truncated = String::from_utf8_lossy(&text.as_bytes()[..cut.index(text.len())]);
+        prop_assert!(decode::<JobRecord>(&truncated).is_err());
+    }
+}
