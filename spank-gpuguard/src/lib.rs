@@ -1,0 +1,160 @@
+//! The SPANK plugin: it hands Slurm's hooks to the core's recorder.
+//!
+//! Every hook succeeds, whatever happens inside it, so that gpuguard can neither fail a job nor
+//! drain a node, even from a `required` line. A job that could not be recorded admits no login.
+
+// The entry points and the `Plugin` trait are unsafe by their nature.
+#![allow(unsafe_code)]
+
+mod reload;
+mod thread;
+
+use std::error::Error;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::ids::{JobId, Uid};
+use gpuguard_core::slurm::controller::JobReport;
+use gpuguard_core::slurm::extern_step::{self, ExternStep};
+use gpuguard_core::slurm::recorder::{self, StartingJob, StepClaims};
+use gpuguard_core::slurm::{slurmd, variables};
+use gpuguard_core::store::Store;
+use slurm_spank::{Context, LogLevel, Plugin, SPANK_PLUGIN, SpankHandle, spank_log};
+use tracing::Level;
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+const SLURM_VERSION: u32 = match u32::from_str_radix(env!("GPUGUARD_SLURM_VERSION"), 10) {
+    Ok(version) => version,
+    Err(_) => panic!("build.rs sets a number"),
+};
+
+const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+/// How long a job has to start a step, which brings its name, before the controller is asked.
+const NAME_GRACE: Duration = Duration::from_secs(3);
+/// A wider job would have all its nodes ask at once.
+const MAX_NODES_ASKING_FOR_NAME: u32 = 16;
+
+SPANK_PLUGIN!(b"gpuguard", SLURM_VERSION, Recorder);
+
+#[derive(Default)]
+struct Recorder {
+    /// Carried from the extern step's `init` to its `task_post_fork`.
+    starting: Option<StartingJob>,
+}
+
+// SAFETY: the trait asks that hooks be called only by Slurm, which the macro above arranges.
+unsafe impl Plugin for Recorder {
+    fn setup(&mut self, _: &mut SpankHandle) -> Outcome {
+        gpuguard_core::log::install(to_slurm_log);
+        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+        Ok(())
+    }
+
+    fn init(&mut self, spank: &mut SpankHandle) -> Outcome {
+        harmless(|store| match spank.context()? {
+            Context::Slurmd => start_in_slurmd(store, spank),
+            Context::Remote if spank.job_stepid()? == extern_step::STEP_ID => {
+                self.resolve_job(store, spank)
+            }
+            Context::Remote => {
+                let (owner, job) = job_of(spank)?;
+                let variable = |name: &str| spank.getenv_lossy(name).ok().flatten();
+                let claims = StepClaims {
+                    job_name: variable("SLURM_JOB_NAME"),
+                    step_gpus: variable("SLURM_STEP_GPUS"),
+                    visible: variable(VISIBLE),
+                };
+                Ok(recorder::step_started(store, owner, &job, spank.job_stepid()?, &claims)?)
+            }
+            _ => Ok(()),
+        })
+    }
+
+    fn job_prolog(&mut self, spank: &mut SpankHandle) -> Outcome {
+        let [job_gpus, visible] =
+            [variables::JOB_GPUS, VISIBLE].map(|name| std::env::var(name).unwrap_or_default());
+        harmless(|store| Ok(recorder::prolog_ran(store, &job_of(spank)?.1, &job_gpus, visible)?))
+    }
+
+    fn task_post_fork(&mut self, _: &mut SpankHandle) -> Outcome {
+        let Some(job) = self.starting.take() else { return Ok(()) };
+        harmless(|store| Ok(job.publish(store, Cgroup::all_of("self")?)?))
+    }
+
+    fn exit(&mut self, spank: &mut SpankHandle) -> Outcome {
+        harmless(|store| {
+            if spank.context()? == Context::Remote {
+                let (owner, job) = job_of(spank)?;
+                match spank.job_stepid()? {
+                    extern_step::STEP_ID => recorder::job_ended(store, owner, &job)?,
+                    step => recorder::step_ended(store, owner, &job, step)?,
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn job_epilog(&mut self, spank: &mut SpankHandle) -> Outcome {
+        harmless(|store| {
+            let (owner, job) = job_of(spank)?;
+            Ok(recorder::job_ended(store, owner, &job)?)
+        })
+    }
+}
+
+impl Recorder {
+    fn resolve_job(&mut self, store: &Store, spank: &SpankHandle) -> Outcome {
+        let (owner, job) = job_of(spank)?;
+        self.starting =
+            Some(StartingJob::resolve(store, ExternStep::own()?, owner, JobReport::fetch));
+        if spank.job_nnodes()? <= MAX_NODES_ASKING_FOR_NAME {
+            // In the background, so that no job's start waits on the controller for a name.
+            thread::spawn(move || {
+                std::thread::sleep(NAME_GRACE);
+                if let Err(error) =
+                    recorder::ask_for_missing_name(&Store::of_this_node(), owner, &job)
+                {
+                    tracing::debug!("job {job} stays without a name: {error}");
+                }
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn start_in_slurmd(store: &Store, spank: &SpankHandle) -> Outcome {
+    if let Some(argument) = spank.plugin_argv()?.first() {
+        tracing::error!(
+            "the plugin takes no arguments, and ignores {argument:?}; see gpuguard.toml"
+        );
+    }
+    // Running jobs are recorded even without an inventory: their logins then get no GPU.
+    harmless(|store| Ok(slurmd::refresh_inventory(store)?))?;
+    harmless(|_| Ok(reload::watch(SLURM_VERSION)?))?;
+    Ok(slurmd::catch_up(store)?)
+}
+
+fn job_of(spank: &SpankHandle) -> Result<(Uid, JobId), Box<dyn Error>> {
+    Ok((Uid(spank.job_uid()?), spank.job_id()?.into()))
+}
+
+/// Logs a failure or a panic, and reports success. A panic that reached slurm-spank would poison
+/// its locks, and every later hook of that process would fail.
+fn harmless(work: impl FnOnce(&Store) -> Outcome) -> Outcome {
+    if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| work(&Store::of_this_node()))) {
+        tracing::error!("{error}");
+    }
+    Ok(())
+}
+
+fn to_slurm_log(level: Level, line: &str) {
+    let (level, prefix) = match level {
+        Level::ERROR => (LogLevel::Error, ""),
+        Level::WARN => (LogLevel::Info, "warning: "),
+        Level::INFO => (LogLevel::Verbose, ""),
+        _ => (LogLevel::Debug, ""),
+    };
+    spank_log(level, &format!("gpuguard: {prefix}{line}"));
+}
