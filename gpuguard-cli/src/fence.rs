@@ -1,0 +1,149 @@
+//! `gpuguard fence`: the fence, and the drop-ins that put it back when a unit restarts.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Subcommand;
+use gpuguard_core::account::Exemptions;
+use gpuguard_core::cgroup::Version;
+use gpuguard_core::error::{Context, Result};
+use gpuguard_core::fence::{self, units::Unit};
+use gpuguard_core::settings::Settings;
+use gpuguard_core::store::Store;
+
+use crate::system;
+
+const RUNTIME_UNITS: &str = "/run/systemd/system";
+const DROP_IN: &str = "gpuguard-fence.conf";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Raise the fence until the next boot, or apply changed settings to it
+    Up,
+    /// Take the fence down until the next boot
+    Down,
+    /// List the running units that the fence should cover; fails if one is open
+    Status,
+    /// Fence the units that are running now; each runs this as it starts
+    #[command(hide = true)]
+    Refresh,
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        system::require_root()?;
+        let (plan, mistake) = Plan::load();
+        match self {
+            Self::Up => {
+                // Slices have no start-up command, so they are started now and stay.
+                let drop_ins = set_drop_ins(&plan.units).and_then(|()| start_slices(&plan.units));
+                plan.raise().and(drop_ins)?;
+            }
+            Self::Refresh => plan.raise()?,
+            Self::Down => {
+                return set_drop_ins(&[])
+                    .and_then(|()| fence::take_down())
+                    .map(|()| ExitCode::SUCCESS);
+            }
+            Self::Status if !status(&plan.units) => return Ok(ExitCode::FAILURE),
+            Self::Status => {}
+        }
+        mistake.map(|()| ExitCode::SUCCESS)
+    }
+}
+
+struct Plan {
+    units: Vec<Unit>,
+    settings: Settings,
+}
+
+impl Plan {
+    /// A mistake in the settings is reported after the rest is done: it must not leave GPUs open.
+    fn load() -> (Self, Result<()>) {
+        let (settings, mut mistake) = match Settings::load() {
+            Ok(settings) => (settings, Ok(())),
+            Err(error) => (Settings::default(), Err(error)),
+        };
+        let mut units = Unit::built_in();
+        for name in &settings.fence_units {
+            match Unit::parse(name) {
+                Ok(unit) => units.push(unit),
+                Err(error) => mistake = Err(error),
+            }
+        }
+        (Self { units, settings }, mistake)
+    }
+
+    fn raise(&self) -> Result<()> {
+        let exempt = Exemptions::resolve(&self.settings);
+        // Units start side by side at boot. A lock that cannot be had must not stop the fence.
+        let _lock = Store::of_this_node().lock_named("fence");
+        fence::raise(&self.units, &exempt)
+    }
+}
+
+fn status(units: &[Unit]) -> bool {
+    let mut all_fenced = true;
+    for cgroup in fence::cgroups_of(units) {
+        let is_fenced = fence::is_fenced(&cgroup);
+        all_fenced &= is_fenced;
+        system::print(&format!(
+            "{:<7}{}\n",
+            if is_fenced { "fenced" } else { "OPEN" },
+            cgroup.path.display()
+        ));
+    }
+    all_fenced
+}
+
+fn start_slices(units: &[Unit]) -> Result<()> {
+    let is_absent =
+        |unit: &&Unit| unit.is_slice() && fence::cgroups_of(std::slice::from_ref(unit)).is_empty();
+    units
+        .iter()
+        .filter(is_absent)
+        .try_for_each(|slice| system::run("systemctl", &["start", slice.name()]).map(drop))
+}
+
+/// Gives exactly the services among `units` a drop-in, and reloads systemd if that changed a file.
+fn set_drop_ins(units: &[Unit]) -> Result<()> {
+    let text = drop_in_text()?;
+    let path_of =
+        |unit: &Unit| Path::new(RUNTIME_UNITS).join(format!("{}.d", unit.name())).join(DROP_IN);
+    let wanted: BTreeMap<PathBuf, String> = units
+        .iter()
+        .filter(|unit| !unit.is_slice())
+        .map(|unit| (path_of(unit), text.clone()))
+        .collect();
+    let entries = std::fs::read_dir(RUNTIME_UNITS).cannot_at("list", RUNTIME_UNITS)?.flatten();
+    let present: BTreeMap<PathBuf, String> = entries
+        .map(|entry| entry.path().join(DROP_IN))
+        .filter_map(|path| std::fs::read_to_string(&path).ok().map(|text| (path, text)))
+        .collect();
+    if present == wanted {
+        return Ok(());
+    }
+    for path in present.keys().filter(|path| !wanted.contains_key(*path)) {
+        std::fs::remove_file(path).cannot_at("remove", path)?;
+        let _ = path.parent().map(std::fs::remove_dir);
+    }
+    for (path, text) in &wanted {
+        path.parent()
+            .map_or(Ok(()), std::fs::create_dir_all)
+            .and_then(|()| std::fs::write(path, text))
+            .cannot_at("write", path)?;
+    }
+    system::run("systemctl", &["daemon-reload"]).map(drop)
+}
+
+fn drop_in_text() -> Result<String> {
+    let program = std::env::current_exe().cannot("find this program")?;
+    // "-": sshd starts even if gpuguard is broken. "+": as root, whatever the unit's User=.
+    let mut text = format!("[Service]\nExecStartPre=-+\"{}\" fence refresh\n", program.display());
+    if Version::of_this_node() == Version::V1 {
+        // Without this, the unit may have no devices cgroup of its own.
+        text.push_str("Delegate=devices\n");
+    }
+    Ok(text)
+}
