@@ -1,0 +1,25 @@
+//! The lab: throwaway QEMU nodes with Debian's systemd, sshd and Slurm, and stand-in GPUs.
+//!
+//! Nothing here touches the host's sshd, PAM, Slurm or cgroups. Being test code, it panics on
+//! whatever goes wrong.
+
+mod cell;
+mod install;
+mod node;
+mod output;
+mod setup;
+mod vm;
+
+pub use cell::{CELLS, Cell};
+pub use node::{Job, Node};
+pub use output::Output;
+pub use setup::{Cluster, Mode, Setup, example, write};
+
+/// One word for the shell.
+pub fn quote(text: &str) -> String {
+    shell_words::quote(text).into_owned()
+}
+
+pub fn repository() -> &'static std::path::Path {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}

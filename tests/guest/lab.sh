@@ -1,0 +1,100 @@
+# shellcheck shell=bash
+# Functions for the scripts that the tests run as root on the node.
+
+# as USER COMMAND...: without PAM, and outside the fence, as on a login node.
+as() {
+    (cd "/home/$1" && exec setpriv --reuid "$1" --regid "$1" --init-groups \
+        env -i HOME="/home/$1" USER="$1" PATH="$PATH" "${@:2}")
+}
+
+# await CONDITION: fails after 90 seconds.
+await() {
+    local deadline=$((SECONDS + 90))
+    until eval "$1"; do
+        ((SECONDS < deadline)) || { echo "gave up waiting for: $1" >&2 && return 1; }
+        sleep 0.1
+    done
+}
+
+no_jobs() {
+    local jobs
+    jobs=$(squeue -h -o %i) && [ -z "$jobs" ] && ! pgrep -f '^slurmstepd: ' >/dev/null
+}
+
+# node DEVICE...: stand-in device nodes, each given as PATH=MAJOR:MINOR.
+node() {
+    local device path number
+    for device; do
+        path=${device%=*} number=${device#*=}
+        [ -d "${path%/*}" ] || mkdir -p "${path%/*}"
+        mknod -m 666 "$path" c "${number%:*}" "${number#*:}"
+    done
+}
+
+# cover DIRECTORY: puts a writable directory in the place of one of the kernel's.
+cover() {
+    mountpoint -q "$1" || mount -t tmpfs lab "$1"
+}
+
+# nvidia_card MINOR PCI UUID: what the driver shows for one card.
+nvidia_card() {
+    cover /proc/driver
+    cover /sys/bus/pci/drivers
+    mkdir -p "/proc/driver/nvidia/gpus/$2" "/sys/bus/pci/drivers/nvidia/$2"
+    printf 'Model: \t\t A100\nGPU UUID: \t %s\nBus Location: \t %s\nDevice Minor: \t %s\n' "$3" "$2" "$1" \
+        >"/proc/driver/nvidia/gpus/$2/information"
+    echo 0-1 >"/sys/bus/pci/drivers/nvidia/$2/local_cpulist"
+    echo "gpu $1 $2 $3 A100" >>/run/lab/gpus
+}
+
+# drm_card NUMBER PCI VENDOR: /dev/dri/cardN and its render node, with their entries in sysfs.
+drm_card() {
+    local entry
+    cover /sys/class
+    mkdir -p "/run/lab/pci/$2"
+    echo "$3" >"/run/lab/pci/$2/vendor"
+    for entry in "card$1=226:$1" "renderD$((128 + $1))=226:$((128 + $1))"; do
+        node "/dev/dri/$entry"
+        mkdir -p "/sys/class/drm/${entry%=*}"
+        echo "${entry#*=}" >"/sys/class/drm/${entry%=*}/dev"
+        ln -s "/run/lab/pci/$2" "/sys/class/drm/${entry%=*}/device"
+    done
+}
+
+# Back to eight NVIDIA GPUs with no driver.
+plain_machine() {
+    while read -r source target _; do
+        [ "$source" != lab ] || umount -l "$target"
+    done < <(cat /proc/mounts)
+    rm -rf /dev/nvidia* /dev/dri /dev/kfd /run/lab
+    mkdir -p /run/lab
+    systemd-tmpfiles --create /etc/tmpfiles.d/lab.conf
+}
+
+# The device programs that gpuguard has attached inside Slurm's cgroups, or that linger unattached.
+job_filters() {
+    local all fence
+    all=$(bpftool prog show 2>/dev/null | grep -c ' name gpuguard ' || true)
+    fence=$(bpftool cgroup tree 2>/dev/null | awk '/^\// { job = /slurmstepd/ } !job && / gpuguard/' | wc -l)
+    echo $((all - fence))
+}
+
+# Whatever a job or gpuguard has left behind.
+leftovers() {
+    find /run/gpuguard/jobs /run/gpuguard/private -mindepth 1 ! -name '*.lock' 2>/dev/null
+    find /sys/fs/cgroup -type d \( -name 'job_*' -o -name 'step_*' \) -prune -print 2>/dev/null
+    [ "$(job_filters)" = 0 ] || echo "a BPF program"
+}
+
+# Returns once sshd is listening with its new configuration.
+reload_sshd() {
+    systemctl reset-failed ssh
+    systemctl restart ssh
+}
+
+# For after a slurmstepd was killed.
+remove_job_cgroups() {
+    pkill -KILL -fx 'sleep 100000000' || true
+    await "! find /sys/fs/cgroup -depth -type d -path '*slurm*' \( -name 'job_*' -o -path '*/step_*' -o -name 's?????????????' \) -delete 2>&1 | grep -q ."
+    rmdir /sys/fs/cgroup/devices/gpuguard/* 2>/dev/null || true
+}

@@ -1,0 +1,139 @@
+//! The setuid helper, run by hand by an ordinary user, gives nothing away.
+
+use gpuguard_lab::{Job, Node, quote, write};
+
+use crate::login::start_bob_and_alice;
+use crate::runner::Scenario;
+use crate::scenario;
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(an_odd_caller_gets_her_own_job_or_nothing).helper_alone(),
+        scenario!(a_stopped_helper_holds_nothing_up).helper_alone(),
+        scenario!(links_and_wrong_owners_are_refused).helper_alone(),
+        scenario!(a_job_name_stays_text).both_modes(),
+        scenario!(what_setuid_strips_is_given_back).both_modes(),
+    ]
+}
+
+fn an_odd_caller_gets_her_own_job_or_nothing(node: &Node) {
+    let [bob, Job { id, .. }] = start_bob_and_alice(node);
+    let alice = |script: &str| {
+        node.user("alice", &script.replace("ADOPT", &format!("/usr/bin/gpuguard-adopt --job {id}")))
+    };
+    alice(&format!("gpuguard-adopt --job {} gpus", bob.id))
+        .refused(&format!("is not one of your jobs on this node, so choose among yours: [{id}"));
+    alice("gpuguard-adopt --job ../1001/1 gpus").refused("is not one of your jobs");
+    alice("gpuguard-adopt --job $(printf %02000d 1) gpus").refused("at most 1024 bytes");
+    alice("SSH_USER_AUTH=/etc/shadow gpuguard-adopt").refused("sshd did not say how you logged in");
+    alice("setpriv --no-new-privs ADOPT gpus").refused("lacks its setuid bit");
+
+    let odd = "env -i ADOPT /usr/local/bin/gpus
+        env $'A\\nB=\\xff' SLURM_JOB_GPUS=0 USER=bob RUST_LOG=trace RUST_BACKTRACE=full MALLOC_ARENA_MAX=1 ADOPT gpus
+        ADOPT sh -c 'gpus >/run/lab/out/closed' <&- >&- 2>&-; cat /run/lab/out/closed";
+    assert_eq!(alice(odd).quiet(), "5,6,7\n5,6,7\n5,6,7");
+
+    let limits = "for limit in nofile={3..9} as={4,6,8,12}000000 stack={16,64}000 fsize=0 nproc=1; do
+            prlimit --$limit ADOPT bash -c '[ -r /dev/nvidia0 ] && echo foreign; [ -r /dev/nvidia5 ] && echo own' 2>/dev/null
+        done | sort -u";
+    assert_eq!(alice(limits).ok(), "own");
+
+    let identity = "grep -E '^(Uid|Gid|Groups|Cap(Prm|Eff|Amb)|Sig(Blk|Ign))' /proc/self/status; ls /proc/self/fd";
+    assert_eq!(
+        alice(&format!("ADOPT sh -c {} 7</dev/zero", quote(identity))).quiet(),
+        alice(identity).quiet()
+    );
+
+    // No driver answers for a stand-in GPU, so the descriptor is one that only names the device.
+    let holding = |fd: u8| {
+        format!(
+            "perl -e 'use POSIX; dup2(POSIX::open(q(/dev/nvidia0), 010000000), {fd}); exec @ARGV'"
+        )
+    };
+    let count = "sh -c 'ls -l /proc/self/fd | grep -c nvidia0; true'";
+    assert_ne!(alice(&format!("{} {count}", holding(9))).quiet(), "0");
+    assert_eq!(alice(&format!("{} ADOPT {count}", holding(9))).quiet(), "0");
+    alice(&format!("{} ADOPT gpus", holding(0))).refused("a GPU is open as standard input");
+}
+
+fn a_stopped_helper_holds_nothing_up(node: &Node) {
+    let [_, job] = start_bob_and_alice(node);
+    let stepd = node.record(&job.id)["supervisor"]["pid"].to_string();
+    node.set_settings("stepd_timeout_seconds = 60");
+    // A frozen stepd holds the helper half way, where its caller tries to stop it.
+    node.undo_later(&format!("kill -CONT {stepd} 2>/dev/null || true"));
+    node.root(&format!(
+        "kill -STOP {stepd}; as alice gpuguard-adopt --job {} gpus &>/run/lab/out/result </dev/null &
+         await 'pgrep -U root -x gpuguard-adopt && ls -l /proc/$(pgrep -x gpuguard-adopt)/fd | grep -q socket'",
+        job.id
+    ));
+    assert!(
+        node.user("alice", "kill -STOP $(pgrep -x gpuguard-adopt)")
+            .stderr
+            .contains("not permitted")
+    );
+
+    // A terminal's Ctrl-Z could still stop it. The job must end all the same, and the helper fail.
+    node.root(&format!("pkill -STOP -x gpuguard-adopt; kill -CONT {stepd}"));
+    assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
+    node.end_jobs();
+    let result = node.root("pkill -CONT -x gpuguard-adopt; await '[ -s /run/lab/out/result ]'; cat /run/lab/out/result");
+    assert!(result.starts_with(&format!("gpuguard: job {} is ending", job.id)), "{result}");
+}
+
+fn links_and_wrong_owners_are_refused(node: &Node) {
+    let [bob, alice] = start_bob_and_alice(node);
+    let record = format!("/run/gpuguard/jobs/1000/{}.json", alice.id);
+    let bobs = format!("/run/gpuguard/jobs/1001/{}.json", bob.id);
+    node.set_settings("");
+    let (directory, settings) = ("/run/gpuguard/jobs/1000", "/etc/gpuguard/gpuguard.toml");
+    let cases = [
+        (format!("chown alice {record}"), format!("chown root {record}")),
+        (format!("chmod o+w {directory}"), format!("chmod o-w {directory}")),
+        (format!("mv {record} /run/r; ln -s /run/r {record}"), format!("mv /run/r {record}")),
+        (format!("mv {record} /run/r; cp {bobs} {record}"), format!("mv /run/r {record}")),
+        (
+            format!("mv {directory} /run/d; ln -s /run/d {directory}"),
+            format!("rm {directory}; mv /run/d {directory}"),
+        ),
+        (format!("chown alice {settings}"), format!("chown root {settings}")),
+    ];
+    for (damage, repair) in cases {
+        node.root(&damage);
+        let outcome = node.user("alice", &format!("gpuguard-adopt --job {} gpus", alice.id));
+        node.root(&repair);
+        outcome.refused("tell the administrator");
+    }
+    assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
+
+    node.root(&format!("head -c 70000 /dev/zero | tr '\\0' '#' >{settings}"));
+    node.ssh("alice", "gpus").refused("over the limit of 65536 bytes");
+}
+
+fn a_job_name_stays_text(node: &Node) {
+    let name = "a\"b\n\x1b[2Jgpuguard: forged $(touch /run/lab/out/ran) %s%n";
+    let job = node.start("alice", &format!("--gres=gpu:1 -J {}", quote(name)));
+    assert_eq!(node.record(&job.id)["name"], name);
+    assert!(!node.ssh("alice", "env").quiet().contains('\x1b'));
+
+    node.edit("/usr/bin/gpuguard-adopt", "chmod u+s $file");
+    let refusal =
+        node.user("alice", &format!("gpuguard-adopt --job {} true", quote(&format!("not {name}"))));
+    refusal.refused(r#"not a\"b\n\u{1b}[2Jgpuguard: forged $(touch"#);
+    assert_eq!(refusal.stderr.lines().count(), 1);
+    let logged = node.root("await 'journalctl -q -n 30 | grep -q forged'; journalctl -q -a -o cat -n 30 -t gpuguard-adopt; [ ! -e /run/lab/out/ran ]");
+    assert!(
+        !logged.contains('\x1b') && logged.lines().all(|line| line.starts_with("outcome=")),
+        "{logged}"
+    );
+}
+
+fn what_setuid_strips_is_given_back(node: &Node) {
+    node.start("alice", "");
+    node.set_sshd("SetEnv TMPDIR=/var/tmp LD_LIBRARY_PATH=/opt/lib\n");
+    node.edit("/etc/security/limits.d/lab.conf", &write("$file", "alice - stack unlimited\n"));
+    assert_eq!(
+        node.ssh("alice", "echo $TMPDIR $LD_LIBRARY_PATH $(ulimit -s)").quiet(),
+        "/var/tmp /opt/lib unlimited"
+    );
+}

@@ -1,0 +1,76 @@
+//! Restricted keys stay restricted.
+
+use gpuguard_lab::{Mode, Node, Output};
+
+use crate::runner::Scenario;
+use crate::scenario;
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario!(a_keys_command_and_a_certificates_hold).both_modes(),
+        scenario!(a_full_tmp_refuses_instead_of_unrestricting),
+        scenario!(keys_from_elsewhere_point_to_pam_mode).both_modes(),
+    ]
+}
+
+/// Makes the key /run/lab/out/key, of which `setup` may make use, and logs in with it on the node.
+fn login_with_new_key(node: &Node, setup: &str) -> impl Fn(&str) -> Output {
+    node.root(&format!(
+        "cd /run/lab/out; rm -f key*; ssh-keygen -q -t ed25519 -N '' -f key; {setup}"
+    ));
+    |command| {
+        node.try_root(&format!(
+            "ssh -n -o IdentitiesOnly=yes -i /run/lab/out/key alice@localhost {command}"
+        ))
+    }
+}
+
+fn a_keys_command_and_a_certificates_hold(node: &Node) {
+    node.start("alice", "--gres=gpu:2");
+    node.edit("/home/alice/.ssh/authorized_keys", "true");
+    let options = r#"no-pty,Command="echo \"key $(gpus)\" $SSH_ORIGINAL_COMMAND""#;
+    let login = login_with_new_key(
+        node,
+        &format!("echo '{options}' $(<key.pub) >>/home/alice/.ssh/authorized_keys"),
+    );
+    assert_eq!([login("id").quiet(), login("").ok()], ["key 0,1 id", "key 0,1"]);
+    assert_eq!(node.ssh("alice", "echo free").quiet(), "free");
+
+    node.undo_later("rm -f /etc/ssh/lab_ca*");
+    node.root("ssh-keygen -q -t ed25519 -N '' -f /etc/ssh/lab_ca");
+    node.set_sshd("TrustedUserCAKeys /etc/ssh/lab_ca.pub\n");
+    node.set_settings("trusted_user_ca_keys = '/etc/ssh/lab_ca.pub'");
+    let sign = |option: &str| {
+        format!("ssh-keygen -q -s /etc/ssh/lab_ca -I test -n alice {option} key.pub")
+    };
+    assert_eq!(
+        login_with_new_key(node, &sign("-O 'force-command=echo certificate $(gpus)'"))("id")
+            .quiet(),
+        "certificate 0,1"
+    );
+    assert_eq!(login_with_new_key(node, &sign(""))("id -un").quiet(), "alice");
+}
+
+fn a_full_tmp_refuses_instead_of_unrestricting(node: &Node) {
+    node.start("alice", "--gres=gpu:1");
+    node.set_sshd("AcceptEnv *\n");
+    assert_eq!(node.ssh("alice", "echo password >/run/lab/out/auth; gpus").quiet(), "0");
+    node.undo_later("umount /tmp");
+    node.root("mount -t tmpfs -o size=4k full /tmp; head -c 4096 /dev/zero >/tmp/filler");
+    node.ssh("alice", "gpus").refused("/tmp is full");
+    node.ssh_with(&["-o", "SetEnv=SSH_USER_AUTH=/run/lab/out/auth"], "alice", "gpus")
+        .refused("/tmp is full");
+    assert_eq!(node.ssh("root", "id -u").ok(), "0");
+}
+
+fn keys_from_elsewhere_point_to_pam_mode(node: &Node) {
+    node.start("alice", "--gres=gpu:1");
+    node.set_sshd(
+        "AuthorizedKeysCommand /usr/bin/cat /run/lab/out/key.pub\nAuthorizedKeysCommandUser root\n",
+    );
+    let login = login_with_new_key(node, "true")("gpus");
+    match node.mode() {
+        Mode::Pam => assert_eq!(login.quiet(), "0"),
+        _ => login.refused("PAM mode"),
+    }
+}

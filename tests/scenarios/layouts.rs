@@ -1,0 +1,305 @@
+//! The right GPU on every kind of node. Slurm's own verdict on the batch script is the reference
+//! wherever it confines devices; the expected files are spelled out for the rest.
+
+use gpuguard_lab::{Cell, Cluster, Node, quote};
+use serde_json::json;
+
+use crate::runner::Scenario;
+use crate::scenario;
+
+pub fn all() -> Vec<Scenario> {
+    let has_nvml = |cell: Cell| cell.suite != "forky";
+    let layouts = [
+        scenario!(gres_conf_as_people_write_it).on(untidy),
+        scenario!(a_configless_node_with_another_name).on(configless),
+        scenario!(autodetect_nvml_follows_pci_order).on(|_| detected("nvml")).only(has_nvml),
+        scenario!(autodetect_nvidia_follows_minor_order)
+            .on(|_| detected("nvidia"))
+            .only(|cell| cell.at_least("24.11")),
+        scenario!(a_job_with_two_types_gets_both).on(two_types),
+        scenario!(a_forged_name_or_a_failed_source_gives_fewer).on(two_types),
+        scenario!(mig_instances_get_their_own_caps).on(mig).only(has_nvml),
+        scenario!(shards_share_a_card).on(|_| shared("shard", 4)),
+        scenario!(mps_shares_a_card).on(|_| shared("mps", 100)).full_only(),
+        scenario!(amd_gets_its_render_node_and_one_variable).on(amd),
+        scenario!(run_in_job_has_no_prolog).on(run_in_job).only(|cell| cell.at_least("24.05")),
+        scenario!(each_part_of_a_heterogeneous_job_has_its_own).on(two_types).full_only(),
+        scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_types),
+        scenario!(an_edit_counts_only_once_slurmd_has_loaded_it),
+    ];
+    layouts.map(Scenario::constrained_or_not).into()
+}
+
+fn cluster(gres: &str, gres_conf: &str, machine: &str) -> Cluster {
+    Cluster {
+        gres: gres.into(),
+        gres_conf: gres_conf.into(),
+        machine: machine.into(),
+        ..Default::default()
+    }
+}
+
+/// Starts the jobs, each of another user, and compares each login with `expected`.
+#[track_caller]
+fn check(node: &Node, jobs: &[(&str, &str, &str)]) -> Vec<String> {
+    let started = node
+        .start_many(&jobs.iter().map(|&(user, options, _)| (user, options)).collect::<Vec<_>>());
+    for (&(user, options, expected), job) in jobs.iter().zip(&started) {
+        assert_eq!(node.view(user), expected, "{user} {options}");
+        let mut files =
+            expected.split(' ').next().unwrap().split(',').filter(|&file| file != "none");
+        assert!(
+            files.all(|file| job.batch_gpus.split(',').any(|open| open == file)),
+            "Slurm gave {job:?}"
+        );
+    }
+    started.into_iter().map(|job| job.id).collect()
+}
+
+fn untidy(_: Cell) -> Cluster {
+    let gres_conf = "# GPUs\n\nname=GPU  file = /dev/nvidia7   # the odd one\n\
+        NodeName=other Name=gpu File=/dev/nvidia[0-7]\n\
+        NodeName=gpu[01-04] Name=gpu \\\n   File=/dev/nvidia[0,2-3]\n\
+        Name=gpu_mem Count=80 Flags=CountOnly\nINCLUDE more.conf\n";
+    let machine = "echo 'Name=gpu MultipleFiles=/dev/nvidia5,/dev/nvidia4' >/etc/slurm/more.conf";
+    Cluster {
+        settings: "GresTypes=gpu,gpu_mem".into(),
+        ..cluster("gpu:5,gpu_mem:80", gres_conf, machine)
+    }
+}
+
+fn gres_conf_as_people_write_it(node: &Node) {
+    // IDX 0 to 4 are nvidia7, nvidia5 with nvidia4, then 0, 2 and 3. Slurm leaves 1 and 6 open.
+    let jobs = check(
+        node,
+        &[
+            ("alice", "--gres=gpu:1,gpu_mem:10", "7 cuda=0"),
+            ("bob", "--gres=gpu:2", "0,4,5 cuda=0,1"),
+            ("carol", "--gres=gpu:1", "2 cuda=0"),
+        ],
+    );
+    assert_eq!(node.record(&jobs[2])["gpus"][0]["idx"], 3);
+    node.undo_later("rm /dev/nvidia12");
+    node.root("node /dev/nvidia12=195:12");
+    assert_eq!(node.view("alice"), "7 cuda=0");
+    assert!(node.view("root").contains(",12 "));
+}
+
+fn configless(_: Cell) -> Cluster {
+    // Only the controller has the files, so the plugin cannot find a gres.conf in /etc/slurm.
+    let machine = "rm -rf /etc/slurm-controller; cp -r /etc/slurm /etc/slurm-controller; rm /etc/slurm/{gres,cgroup,plugstack}.conf
+        echo SLURM_CONF=/etc/slurm-controller/slurm.conf >/etc/default/slurmctld";
+    Cluster {
+        configless: true,
+        node_name: "rack_7",
+        ..cluster("gpu:3", "NodeName=rack_7 Name=gpu File=/dev/nvidia[6,1,4]\n", machine)
+    }
+}
+
+fn a_configless_node_with_another_name(node: &Node) {
+    node.root("[ -f /var/lib/slurm/slurmd/conf-cache/gres.conf ]");
+    check(node, &[("alice", "--gres=gpu:1", "6 cuda=0"), ("bob", "--gres=gpu:2", "1,4 cuda=0,1")]);
+}
+
+/// Three cards whose PCI order is minors 2, 0, 1, each with DRM nodes.
+fn detected(plugin: &str) -> Cluster {
+    let machine = "rm /dev/nvidia[3-7]; card=0
+        for minor in 2 0 1; do
+            nvidia_card $minor 0000:1$card:00.0 GPU-0000000$minor; drm_card $card 0000:1$card:00.0 0x10de; card=$((card + 1))
+        done";
+    cluster("gpu:a100:3", &format!("AutoDetect={plugin}\n"), machine)
+}
+
+fn autodetect_nvml_follows_pci_order(node: &Node) {
+    let jobs = check(
+        node,
+        &[
+            ("alice", "--gres=gpu:1", "2,card0,renderD128 cuda=0"),
+            ("bob", "--gres=gpu:2", "0,1,card1,card2,renderD129,renderD130 cuda=0,1"),
+        ],
+    );
+    let gpu = &node.record(&jobs[0])["gpus"][0];
+    assert_eq!(
+        [&gpu["type"], &gpu["uuid"], &gpu["pci"]],
+        [&json!("a100"), &json!("GPU-00000002"), &json!("0000:10:00.0")]
+    );
+    node.set_settings("gpu_ids = 'uuid'");
+    assert_eq!(node.ssh("bob", "echo $CUDA_VISIBLE_DEVICES").quiet(), "GPU-00000000,GPU-00000001");
+}
+
+fn autodetect_nvidia_follows_minor_order(node: &Node) {
+    check(node, &[("alice", "--gres=gpu:1", "0,card1,renderD129 cuda=0")]);
+}
+
+/// Slurm regroups by the types' order in slurm.conf: IDX 0-3 are nvidia4-7.
+fn two_types(_: Cell) -> Cluster {
+    cluster(
+        "gpu:big:4,gpu:small:4",
+        "Name=gpu Type=small File=/dev/nvidia[0-3]\nName=gpu Type=big File=/dev/nvidia[4-7]\n",
+        "",
+    )
+}
+
+fn a_job_with_two_types_gets_both(node: &Node) {
+    check(
+        node,
+        &[
+            ("bob", "--gres=gpu:big:1", "4 cuda=0"),
+            ("alice", "--gres=gpu:big:1,gpu:small:2", "0,1,5 cuda=0,1,2"),
+        ],
+    );
+    // The last task of an array has the array's own id.
+    node.user("carol", "sbatch --array=0-1 --gres=gpu:big:1,gpu:small:1 -o /run/lab/out/task%a --wrap 'echo $SLURM_JOB_ID; sleep 3000'").ok();
+    let tasks = node.root(
+        "await '[ -s /run/lab/out/task0 ] && [ -s /run/lab/out/task1 ]'; cat /run/lab/out/task?",
+    );
+    let seen: Vec<String> = tasks
+        .lines()
+        .map(|job| node.ssh("carol", &format!("gpuguard-adopt --job {job} gpus")).quiet())
+        .collect();
+    assert_eq!(seen, ["2,6", "3,7"]);
+}
+
+fn a_forged_name_or_a_failed_source_gives_fewer(node: &Node) {
+    let name = quote("x\n     Nodes=gpu01 CPU_IDs=0 Mem=1 GRES=gpu:big:8(IDX:0-7)");
+    node.start("alice", &format!("--gres=gpu:big:1,gpu:small:1 -J {name}"));
+    assert_eq!(node.ssh("alice", "gpus").ok(), "0,4");
+
+    node.undo_later("chmod +x /usr/bin/scontrol");
+    node.root("chmod -x /usr/bin/scontrol");
+    node.start("bob", "--gres=gpu:big:1,gpu:small:1");
+    let login = node.ssh("bob", "gpus");
+    assert!(
+        login.stderr.lines().count() == 1
+            && login.stderr.contains("because the Slurm controller did not say"),
+        "{login:?}"
+    );
+    assert!(["1", "5"].contains(&login.ok().as_str()));
+
+    node.root("chmod +x /usr/bin/scontrol; systemctl restart slurmd; await '! grep -q \"did not say\" /run/gpuguard/jobs/1001/*'");
+    assert_eq!(node.view("bob"), "1,5 cuda=0,1");
+}
+
+fn mig(_: Cell) -> Cluster {
+    let machine = "rm /dev/nvidia[1-7]; nvidia_card 0 0000:10:00.0 GPU-0; drm_card 0 0000:10:00.0 0x10de
+        mkdir /proc/driver/nvidia-caps
+        for gi in 1 2 3; do
+            echo mig $gi 0 MIG-$gi $([ $gi = 1 ] && echo 3g.40gb || echo 1g.10gb) >>/run/lab/gpus
+            printf 'gpu0/gi%s/access %s0\\ngpu0/gi%s/ci0/access %s1\\n' $gi $gi $gi $gi >>/proc/driver/nvidia-caps/mig-minors
+            node /dev/nvidia-caps/nvidia-cap${gi}0=240:${gi}0 /dev/nvidia-caps/nvidia-cap${gi}1=240:${gi}1
+        done
+        node /dev/nvidia-caps/nvidia-cap1=240:1";
+    cluster("gpu:a100_3g.40gb:1,gpu:a100_1g.10gb:2", "AutoDetect=nvml\n", machine)
+}
+
+fn mig_instances_get_their_own_caps(node: &Node) {
+    check(
+        node,
+        &[
+            ("alice", "--gres=gpu:a100_1g.10gb:1", "0,cap20,cap21 cuda=MIG-2"),
+            (
+                "bob",
+                "--gres=gpu:a100_3g.40gb:1,gpu:a100_1g.10gb:1",
+                "0,cap10,cap11,cap30,cap31 cuda=MIG-1,MIG-3",
+            ),
+        ],
+    );
+}
+
+fn shared(name: &str, each: u32) -> Cluster {
+    let gres_conf = format!(
+        "Name=gpu Type=a File=/dev/nvidia6\nName=gpu Type=b File=/dev/nvidia3\nName={name} Count={}\n",
+        2 * each
+    );
+    Cluster {
+        settings: format!("GresTypes=gpu,{name}"),
+        ..cluster(&format!("gpu:a:1,gpu:b:1,{name}:{}", 2 * each), &gres_conf, "")
+    }
+}
+
+fn shards_share_a_card(node: &Node) {
+    check(
+        node,
+        &[
+            ("carol", "--gres=gpu:a:1", "6 cuda=0"),
+            ("alice", "--gres=shard:1", "3 cuda=0"),
+            ("bob", "--gres=shard:2", "3 cuda=0"),
+        ],
+    );
+}
+
+fn mps_shares_a_card(node: &Node) {
+    check(node, &[("carol", "--gres=gpu:a:1", "6 cuda=0"), ("alice", "--gres=mps:30", "3 cuda=0")]);
+}
+
+/// Two cards whose PCI order is renderD129, renderD128.
+fn amd(_: Cell) -> Cluster {
+    let machine = "rm /dev/nvidia*; node /dev/kfd=238:0
+        drm_card 1 0000:10:00.0 0x1002; drm_card 0 0000:20:00.0 0x1002
+        printf 'gpu 129 0000:10:00.0 1 MI250\\ngpu 128 0000:20:00.0 2 MI250\\n' >/run/lab/gpus";
+    cluster("gpu:mi250:2", "AutoDetect=rsmi\n", machine)
+}
+
+fn amd_gets_its_render_node_and_one_variable(node: &Node) {
+    check(
+        node,
+        &[("alice", "--gres=gpu:1", "card1,renderD129 cuda=unset"), ("bob", "", "none cuda=unset")],
+    );
+    let masks = "env | grep -E 'VISIBLE|ORDINAL|AFFINITY'; [ -w /dev/kfd ]";
+    assert_eq!(
+        [node.ssh("alice", masks).quiet(), node.ssh("bob", masks).quiet()],
+        ["ROCR_VISIBLE_DEVICES=0", "ROCR_VISIBLE_DEVICES="]
+    );
+}
+
+fn run_in_job(_: Cell) -> Cluster {
+    Cluster {
+        settings: "PrologFlags=RunInJob".into(),
+        ..cluster("gpu:4", "Name=gpu File=/dev/nvidia[7,2,5,0]\n", "")
+    }
+}
+
+fn run_in_job_has_no_prolog(node: &Node) {
+    check(
+        node,
+        &[
+            ("bob", "--gres=gpu:1", "7 cuda=0"),
+            ("alice", "--gres=gpu:2", "2,5 cuda=0,1"),
+            ("carol", "", "none cuda="),
+        ],
+    );
+    node.end_jobs();
+    node.wait_for("[ -z \"$(leftovers)\" ]");
+}
+
+fn each_part_of_a_heterogeneous_job_has_its_own(node: &Node) {
+    let first: u32 = node
+        .start("alice", "--gres=gpu:big:1,gpu:small:1 : --gres=gpu:small:2")
+        .id
+        .parse()
+        .unwrap();
+    node.record(&(first + 1).to_string());
+    let gpus_of = |job: u32| node.ssh("alice", &format!("gpuguard-adopt --job {job} gpus")).quiet();
+    assert_eq!([gpus_of(first), gpus_of(first + 1)], ["0,4", "1,2"]);
+}
+
+fn a_job_on_two_nodes_has_each_nodes_own(node: &Node) {
+    let peer = node.peer.as_deref().unwrap();
+    node.start("bob", "-w gpu01 --gres=gpu:big:2");
+    let job = node.start("alice", "-N2 --gres=gpu:big:1");
+    assert_eq!(
+        [&node.record(&job.id)["gpus"][0]["idx"], &peer.record(&job.id)["gpus"][0]["idx"]],
+        [2, 0]
+    );
+    assert_eq!([node.view("alice"), peer.view("alice")], ["6 cuda=0", "4 cuda=0"]);
+    peer.ssh("bob", "gpus").refused("you have no running job");
+}
+
+fn an_edit_counts_only_once_slurmd_has_loaded_it(node: &Node) {
+    node.taint();
+    node.root("echo 'Name=gpu File=/dev/nvidia[7,0-6]' >/etc/slurm/gres.conf");
+    check(node, &[("alice", "--gres=gpu:1", "0 cuda=0")]);
+    node.end_jobs();
+    node.root("scontrol reconfigure; await 'grep -qs \"idx.:0,.devices.:..\\\"path.:./dev/nvidia7\" /run/gpuguard/inventory.json'");
+    check(node, &[("alice", "--gres=gpu:1", "7 cuda=0")]);
+}

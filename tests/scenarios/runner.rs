@@ -1,0 +1,235 @@
+//! Runs the scenarios: two cells at a time, each on one node, in the order that needs the fewest
+//! changes of configuration.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup};
+use lexopt::Arg::{Long, Value};
+use lexopt::ValueExt;
+
+pub const USAGE: &str = "options: [--full] [--cell NAME]... [--keep] [--list] [PART OF A NAME]...";
+
+#[derive(Clone)]
+pub struct Scenario {
+    name: &'static str,
+    run: fn(&Node),
+    modes: &'static [Mode],
+    constrain_devices: &'static [bool],
+    cluster: fn(Cell) -> Cluster,
+    applies: fn(Cell) -> bool,
+    is_quick: bool,
+    needs_two_nodes: bool,
+}
+
+#[macro_export]
+macro_rules! scenario {
+    ($run:ident) => {
+        $crate::runner::Scenario::new(concat!(module_path!(), "::", stringify!($run)), $run)
+    };
+}
+
+/// `make test` runs a quick scenario with its first mode and first `ConstrainDevices`.
+/// `make test-full` runs every scenario in every combination that it names.
+impl Scenario {
+    pub fn new(path: &'static str, run: fn(&Node)) -> Self {
+        Self {
+            name: path.trim_start_matches("scenarios::"),
+            run,
+            modes: &[Mode::ForceCommand],
+            constrain_devices: &[false],
+            cluster: |_| Cluster::default(),
+            applies: |_| true,
+            is_quick: true,
+            needs_two_nodes: false,
+        }
+    }
+
+    pub fn modes(self, modes: &'static [Mode]) -> Self {
+        Self { modes, ..self }
+    }
+
+    pub fn both_modes(self) -> Self {
+        self.modes(&[Mode::ForceCommand, Mode::Pam])
+    }
+
+    pub fn helper_alone(self) -> Self {
+        self.modes(&[Mode::HelperAlone])
+    }
+
+    pub fn constrained(self) -> Self {
+        Self { constrain_devices: &[true], ..self }
+    }
+
+    pub fn constrained_or_not(self) -> Self {
+        Self { constrain_devices: &[false, true], ..self }
+    }
+
+    pub fn on(self, cluster: fn(Cell) -> Cluster) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// For what the other cells' Slurm or kernel does not have.
+    pub fn only(self, applies: fn(Cell) -> bool) -> Self {
+        Self { applies, ..self }
+    }
+
+    pub fn full_only(self) -> Self {
+        Self { is_quick: false, ..self }
+    }
+
+    pub fn two_nodes(self) -> Self {
+        Self { needs_two_nodes: true, ..self }
+    }
+}
+
+struct Run {
+    label: String,
+    run: fn(&Node),
+    setup: Setup,
+}
+
+#[derive(Default)]
+struct Options {
+    full: bool,
+    keep: bool,
+    list: bool,
+    cells: Vec<Cell>,
+    filters: Vec<String>,
+}
+
+thread_local!(static PANIC: RefCell<String> = const { RefCell::new(String::new()) });
+
+pub fn main(scenarios: &[Scenario]) -> ExitCode {
+    let options = match parse_options() {
+        Ok(options) => options,
+        Err(error) => {
+            eprintln!("{error}\n{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    let plans = |two_nodes: bool| -> Vec<(Cell, Vec<Run>)> {
+        let plans =
+            options.cells.iter().map(|&cell| (cell, plan(scenarios, cell, two_nodes, &options)));
+        plans.filter(|(_, runs)| !runs.is_empty()).collect()
+    };
+    let (singles, pairs) = (plans(false), plans(true));
+    if options.list {
+        singles
+            .iter()
+            .chain(&pairs)
+            .flat_map(|(_, runs)| runs)
+            .for_each(|run| println!("{}", run.label));
+        return ExitCode::SUCCESS;
+    }
+    options.cells.iter().for_each(Cell::build_image);
+    std::panic::set_hook(Box::new(|panic| {
+        PANIC.with_borrow_mut(|text| *text += &format!("{panic}\n"))
+    }));
+
+    let total: usize = singles.iter().chain(&pairs).map(|(_, runs)| runs.len()).sum();
+    let (queue, passed) = (Mutex::new(singles.iter()), Mutex::new(0));
+    let work = || {
+        while let Some((cell, runs)) = { queue.lock().unwrap().next() } {
+            let count = run_all(runs, &|| Node::boot(*cell, options.keep));
+            *passed.lock().unwrap() += count;
+        }
+    };
+    std::thread::scope(|scope| drop([scope.spawn(work), scope.spawn(work)]));
+    let paired: usize =
+        pairs.iter().map(|(cell, runs)| run_all(runs, &|| Node::boot_pair(*cell))).sum();
+
+    let passed = passed.into_inner().unwrap() + paired;
+    println!("{passed} passed, {} failed", total - passed);
+    if passed == total && total > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn parse_options() -> Result<Options, lexopt::Error> {
+    let (mut options, mut parser) = (Options::default(), lexopt::Parser::from_env());
+    while let Some(argument) = parser.next()? {
+        match argument {
+            Long("full") => options.full = true,
+            Long("keep") => options.keep = true,
+            Long("list") => options.list = true,
+            Long("cell") => options.cells.push(Cell::named(&parser.value()?.string()?)?),
+            Value(filter) => options.filters.push(filter.string()?),
+            other => return Err(other.unexpected()),
+        }
+    }
+    if options.cells.is_empty() {
+        options.cells = CELLS[..if options.full { 4 } else { 2 }].to_vec();
+    }
+    Ok(options)
+}
+
+fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) -> Vec<Run> {
+    let mut runs = Vec::new();
+    let combinations = if options.full { usize::MAX } else { 1 };
+    for scenario in scenarios
+        .iter()
+        .filter(|scenario| scenario.needs_two_nodes == two_nodes && (scenario.applies)(cell))
+    {
+        for &constrain_devices in scenario.constrain_devices.iter().take(combinations) {
+            for &mode in scenario.modes.iter().take(combinations) {
+                let constrained = if constrain_devices { "yes" } else { "no" };
+                let label = format!(
+                    "{} {} [{mode:?}, ConstrainDevices={constrained}]",
+                    cell.name, scenario.name
+                );
+                let is_wanted = match options.filters.is_empty() {
+                    true => options.full || scenario.is_quick,
+                    false => options.filters.iter().any(|filter| label.contains(filter)),
+                };
+                let setup = Setup {
+                    cluster: Cluster { constrain_devices, ..(scenario.cluster)(cell) },
+                    mode,
+                };
+                runs.extend(is_wanted.then_some(Run { label, run: scenario.run, setup }));
+            }
+        }
+    }
+    runs.sort_by_cached_key(|Run { setup, .. }| {
+        let is_unusual =
+            Cluster { constrain_devices: true, ..setup.cluster.clone() } != Cluster::default();
+        (
+            is_unusual.then(|| format!("{:?}", setup.cluster)),
+            setup.mode,
+            setup.cluster.constrain_devices,
+        )
+    });
+    runs
+}
+
+/// Gives the number that passed. A node that cannot be tidied is replaced.
+fn run_all(runs: &[Run], boot: &dyn Fn() -> Node) -> usize {
+    let attempt = |work: &dyn Fn()| catch_unwind(AssertUnwindSafe(work)).is_ok();
+    let (mut node, mut passed) = (None, 0);
+    for Run { label, run, setup } in runs {
+        if node.is_none() {
+            println!("booting  {}", label.split(' ').next().unwrap());
+            node = catch_unwind(AssertUnwindSafe(boot)).ok();
+        }
+        let Some(current) = &node else {
+            println!("FAILED   {label}, and all after it\n{}", PANIC.take());
+            break;
+        };
+        let started = Instant::now();
+        let is_set_up = attempt(&|| current.set_up(setup));
+        let has_run = is_set_up && attempt(&|| run(current));
+        let logs = if has_run { String::new() } else { current.logs() };
+        let is_tidy = is_set_up && attempt(&|| current.tidy());
+        if has_run && is_tidy {
+            passed += 1;
+            println!("ok       {label} {}s", started.elapsed().as_secs());
+        } else {
+            println!("FAILED   {label}\n{}{logs}", PANIC.take());
+        }
+        if !is_tidy {
+            node = None;
+        }
+    }
+    passed
+}

@@ -1,0 +1,269 @@
+//! A running node, as the scenarios see it.
+
+use std::cell::RefCell;
+use std::process::{Child, Command, Stdio};
+
+use crate::setup::{Cluster, Mode, Setup, example, write};
+use crate::vm::{Vm, free_ports};
+use crate::{Cell, Output, install, quote};
+
+pub struct Node {
+    vm: Vm,
+    /// gpu02, where the cluster has two nodes.
+    pub peer: Option<Box<Node>>,
+    cluster: RefCell<Option<Cluster>>,
+    mode: RefCell<Option<Mode>>,
+    undo: RefCell<Vec<String>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub id: String,
+    /// The GPU files that the job's batch script could use.
+    pub batch_gpus: String,
+}
+
+impl Node {
+    /// With `keep`, the machine outlives this process and the next such call finds it running.
+    pub fn boot(cell: Cell, keep: bool) -> Self {
+        Self::once_up(Vm::start(cell, 1, None, keep))
+    }
+
+    pub fn boot_pair(cell: Cell) -> Self {
+        let [cable] = free_ports();
+        let first = Vm::start(cell, 1, Some(cable), false);
+        let listening = format!("0100007F:{cable:04X} 00000000:0000 0A");
+        let is_listening =
+            || std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening);
+        let mut tries =
+            (0..600).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(100)));
+        assert!(tries.any(|_| is_listening()), "gpu01 did not open its end of the cable");
+        let second = Vm::start(cell, 2, Some(cable), false);
+        let mut node = Self::once_up(first);
+        node.peer = Some(Box::new(Self::once_up(second)));
+        node
+    }
+
+    fn once_up(vm: Vm) -> Self {
+        vm.wait_until("systemctl is-active -q multi-user.target");
+        install::install(&vm);
+        let node = Self {
+            vm,
+            peer: None,
+            cluster: None.into(),
+            mode: None.into(),
+            undo: Vec::new().into(),
+        };
+        node.root(&write("/etc/systemd/logind.conf.d/gpuguard.conf", &example("logind.conf")));
+        // Starting a user's manager for each login would take longer than the login.
+        node.root(&write(
+            "/etc/systemd/logind.conf.d/lab.conf",
+            "[Login]\nUserStopDelaySec=infinity\n",
+        ));
+        node.root("systemctl restart systemd-logind");
+        node
+    }
+
+    pub fn cell(&self) -> Cell {
+        self.vm.cell
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode.borrow().expect("the node is not set up")
+    }
+
+    pub fn constrains_devices(&self) -> bool {
+        self.cluster.borrow().as_ref().is_some_and(|cluster| cluster.constrain_devices)
+    }
+
+    pub fn set_up(&self, setup: &Setup) {
+        self.set_mode(setup.mode);
+        self.set_cluster(&setup.cluster);
+    }
+
+    pub fn set_mode(&self, mode: Mode) {
+        for node in self.all().filter(|node| node.mode.take() != Some(mode)) {
+            node.root(&mode.script(node.cell()));
+        }
+        self.all().for_each(|node| *node.mode.borrow_mut() = Some(mode));
+    }
+
+    pub fn set_cluster(&self, cluster: &Cluster) {
+        let cluster = Cluster { two_nodes: self.peer.is_some(), ..cluster.clone() };
+        if self.cluster.take().as_ref() != Some(&cluster) {
+            self.root(&cluster.script(true));
+            self.peer.iter().for_each(|peer| drop(peer.root(&cluster.script(false))));
+            self.root("await '[ \"$(sinfo -h -p gpu -o %t)\" = idle ]'");
+        }
+        *self.cluster.borrow_mut() = Some(cluster);
+    }
+
+    /// Makes the next scenario set everything up afresh, after one that changes Slurm or PAM by hand.
+    pub fn taint(&self) {
+        self.undo_later(TAINT);
+    }
+
+    /// Runs `script` when the scenario is over, whether or not it passed.
+    pub fn undo_later(&self, script: &str) {
+        self.undo.borrow_mut().push(script.to_owned());
+    }
+
+    /// Ends every job, and checks what no scenario may break: no node is drained, no hook panicked.
+    pub fn tidy(&self) {
+        let mut tainted = false;
+        for node in self.all() {
+            let undo = node.undo.take();
+            tainted |= undo.iter().any(|script| script == TAINT);
+            if !undo.is_empty() {
+                node.root(&undo.into_iter().rev().map(|script| script + "\n").collect::<String>());
+            }
+        }
+        self.end_jobs();
+        let drained = self.root("rm -rf /run/lab/out/*; sinfo -h -R; ! grep 'gpuguard: panicked' /var/log/slurm/slurmd.log");
+        assert_eq!(drained, "");
+        if tainted {
+            self.all().for_each(|node| drop((node.cluster.take(), node.mode.take())));
+        }
+    }
+
+    pub fn end_jobs(&self) {
+        self.root("scancel -p gpu; scancel -p exclusive; await no_jobs");
+    }
+
+    pub fn reboot(&self) {
+        let boot = self.root("cat /proc/sys/kernel/random/boot_id");
+        self.try_root("systemctl reboot");
+        self.vm.wait_until(&format!("! grep -q {boot} /proc/sys/kernel/random/boot_id && systemctl is-active -q multi-user.target"));
+    }
+
+    /// Runs a script as root, with tests/guest/lab.sh. It must succeed.
+    #[track_caller]
+    pub fn root(&self, script: &str) -> String {
+        let output = self.try_root(script);
+        assert!(output.status == 0, "as root: {script}\n{output:?}");
+        output.ok()
+    }
+
+    pub fn try_root(&self, script: &str) -> Output {
+        self.vm.control(&format!("set -e; . /usr/local/lib/lab.sh\n{script}"))
+    }
+
+    /// Runs a script as `user` with no ssh and no PAM.
+    pub fn user(&self, user: &str, script: &str) -> Output {
+        self.try_root(&format!("as {user} bash -c {}", quote(script)))
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, condition: &str) {
+        self.root(&format!("await {}", quote(condition)));
+    }
+
+    /// ssh, scp or sftp on the host, which knows this node as `node`.
+    pub fn client(&self, program: &str) -> Command {
+        self.vm.client(program)
+    }
+
+    pub fn ssh_config(&self) -> std::path::PathBuf {
+        self.vm.ssh_config()
+    }
+
+    pub fn ssh(&self, user: &str, command: &str) -> Output {
+        self.ssh_with(&[], user, command)
+    }
+
+    pub fn ssh_with(&self, options: &[&str], user: &str, command: &str) -> Output {
+        let command = Some(command).filter(|command| !command.is_empty());
+        Output::of(self.client("ssh").args(options).arg(format!("{user}@node")).args(command), &[])
+    }
+
+    /// A login that stays open until its job, or the caller, ends it.
+    pub fn ssh_in_background(&self, user: &str, command: &str) -> Child {
+        let mut ssh = self.client("ssh");
+        ssh.arg(format!("{user}@node"))
+            .arg(command)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        ssh.spawn().unwrap()
+    }
+
+    /// What a login of `user` can open, and what CUDA is told: `5,6,7 cuda=0,1,2`.
+    #[track_caller]
+    pub fn view(&self, user: &str) -> String {
+        self.ssh(user, "echo $(gpus) cuda=${CUDA_VISIBLE_DEVICES-unset}").quiet()
+    }
+
+    /// Starts a batch job that sleeps, and waits until its script is running.
+    #[track_caller]
+    pub fn start(&self, user: &str, options: &str) -> Job {
+        let [job] = self.start_all([(user, options)]);
+        job
+    }
+
+    /// The jobs are submitted, and so given their GPUs, in this order.
+    #[track_caller]
+    pub fn start_all<const COUNT: usize>(&self, jobs: [(&str, &str); COUNT]) -> [Job; COUNT] {
+        self.start_many(&jobs).try_into().unwrap()
+    }
+
+    #[track_caller]
+    pub fn start_many(&self, jobs: &[(&str, &str)]) -> Vec<Job> {
+        let submit = |(user, options): &(&str, &str)| {
+            format!(
+                "ids+=($(as {user} sbatch --parsable -o /run/lab/out/%j {options} --wrap 'gpus; exec sleep 3000'))\n"
+            )
+        };
+        let wait = "for id in ${ids[@]}; do await \"[ -s /run/lab/out/$id ]\"; echo $id $(</run/lab/out/$id); done";
+        let started = self.root(&(jobs.iter().map(submit).collect::<String>() + wait));
+        let job = |line: &str| {
+            line.split_once(' ')
+                .map(|(id, gpus)| Job { id: id.into(), batch_gpus: gpus.into() })
+                .unwrap()
+        };
+        started.lines().map(job).collect()
+    }
+
+    /// `salloc --no-shell`: a job with no step. Gives its id.
+    #[track_caller]
+    pub fn allocate(&self, user: &str, options: &str) -> String {
+        let said = self.root(&format!("as {user} salloc --no-shell {options} 2>&1"));
+        said.split("Granted job allocation ").nth(1).unwrap().lines().next().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn record(&self, job: &str) -> serde_json::Value {
+        self.wait_for(&format!("[ -f /run/gpuguard/jobs/*/{job}.json ]"));
+        serde_json::from_str(&self.root(&format!("cat /run/gpuguard/jobs/*/{job}.json"))).unwrap()
+    }
+
+    /// Puts `text` in the place of gpuguard.toml until the scenario is over.
+    pub fn set_settings(&self, text: &str) {
+        self.undo_later(&write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml")));
+        self.root(&write("/etc/gpuguard/gpuguard.toml", text));
+    }
+
+    /// Changes a file until the scenario is over. `script` finds its path in `$file`.
+    pub fn edit(&self, path: &str, script: &str) {
+        let saved = format!("/var/tmp/saved-{}", self.undo.borrow().len());
+        self.root(&format!("file={path}; rm -f {saved}; [ ! -e $file ] || cp -a $file {saved}"));
+        self.undo_later(&format!("rm -rf {path}; [ ! -e {saved} ] || mv {saved} {path}"));
+        self.root(&format!("file={path}\n{script}"));
+    }
+
+    /// Adds to sshd's configuration until the scenario is over.
+    pub fn set_sshd(&self, text: &str) {
+        self.undo_later("rm -f /etc/ssh/sshd_config.d/0-lab.conf; reload_sshd");
+        self.root(&(write("/etc/ssh/sshd_config.d/0-lab.conf", text) + "reload_sshd"));
+    }
+
+    /// The end of the logs, for the report of a failure.
+    pub fn logs(&self) -> String {
+        self.try_root("grep -E 'error|gpuguard' /var/log/slurm/slurmd.log | tail -n 5; journalctl -q -n 300 | grep -iE 'gpuguard|error|fatal' | tail -n 6").stdout
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.peer.as_deref())
+    }
+}
+
+const TAINT: &str = ": tainted";

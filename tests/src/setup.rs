@@ -1,0 +1,157 @@
+//! How a node is configured. Whatever concerns gpuguard comes from slurm-conf-examples/.
+
+use crate::{Cell, quote, repository};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mode {
+    /// The helper under ForceCommand, with PAM's account check and the fence.
+    ForceCommand,
+    /// The helper under ForceCommand and nothing else, so that what is seen is its own work.
+    HelperAlone,
+    Pam,
+    Off,
+}
+
+/// Slurm's side. A change restarts Slurm, with no jobs.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Cluster {
+    pub constrain_devices: bool,
+    pub plugin: bool,
+    /// What follows `Gres=` on the node's line.
+    pub gres: String,
+    pub gres_conf: String,
+    /// Lines for slurm.conf, each in the place of any with the same key.
+    pub settings: String,
+    /// A script that changes the machine, or adds files, before Slurm starts.
+    pub machine: String,
+    pub node_name: &'static str,
+    pub configless: bool,
+    pub two_nodes: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Setup {
+    pub cluster: Cluster,
+    pub mode: Mode,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self {
+            constrain_devices: true,
+            plugin: true,
+            gres: "gpu:8".into(),
+            gres_conf: example("gres.conf"),
+            settings: String::new(),
+            machine: String::new(),
+            node_name: "gpu01",
+            configless: false,
+            two_nodes: false,
+        }
+    }
+}
+
+impl Cluster {
+    /// The script that puts this configuration in place and starts Slurm.
+    pub(crate) fn script(&self, is_controller: bool) -> String {
+        let constrain =
+            if self.constrain_devices { "ConstrainDevices=yes" } else { "ConstrainDevices=no" };
+        let mut script = "systemctl stop slurmd slurmctld; pkill -KILL -f '^slurmstepd: ' || true\n\
+            rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /run/slurm/conf /run/gpuguard/{jobs,inventory.json}\n\
+            plain_machine\n"
+            .to_owned();
+        script += &write("/etc/slurm/slurm.conf", &self.slurm_conf());
+        script += &write("/etc/slurm/gres.conf", &self.gres_conf);
+        script += &write(
+            "/etc/slurm/cgroup.conf",
+            &example("cgroup.conf").replace("ConstrainDevices=yes", constrain),
+        );
+        if self.plugin {
+            script += &write("/etc/slurm/plugstack.conf", &example("plugstack.conf"));
+        }
+        let name = if self.node_name == "gpu01" {
+            String::new()
+        } else {
+            format!("-N {}", self.node_name)
+        };
+        let server = if self.configless { "--conf-server gpu01" } else { "" };
+        script += &write("/etc/default/slurmd", &format!("SLURMD_OPTIONS=\"{name} {server}\"\n"));
+        script += &format!("{}\nsystemctl reset-failed\n", self.machine);
+        script
+            + if is_controller {
+                "systemctl start slurmctld slurmd\n"
+            } else {
+                "systemctl start slurmd\n"
+            }
+    }
+
+    fn slurm_conf(&self) -> String {
+        let key = |line: &str| line.split('=').next().unwrap().to_owned();
+        let base = std::fs::read_to_string(repository().join("tests/guest/slurm.conf")).unwrap()
+            + &example("slurm.conf");
+        let kept = base
+            .lines()
+            .filter(|line| !self.settings.lines().any(|setting| key(setting) == key(line)));
+        let mut text: String =
+            kept.chain(self.settings.lines()).map(|line| format!("{line}\n")).collect();
+        if self.configless {
+            text += "SlurmctldParameters=enable_configless\n";
+        }
+        let node = match self.two_nodes {
+            true => "NodeName=gpu[01-02]".to_owned(),
+            false => format!("NodeName={} NodeHostname=gpu01", self.node_name),
+        };
+        text + &format!(
+            "{node} CPUs=128 RealMemory=64000 Gres={}\nPartitionName=gpu Nodes=ALL Default=YES\n\
+             PartitionName=exclusive Nodes=ALL OverSubscribe=EXCLUSIVE\n",
+            self.gres
+        )
+    }
+}
+
+impl Mode {
+    /// The script that takes sshd, PAM and the fence from any mode to this one.
+    pub(crate) fn script(self, cell: Cell) -> String {
+        let mut script =
+            "cp -a /etc/pam.d.stock/. /etc/pam.d; rm -f /etc/ssh/sshd_config.d/gpuguard.conf\n"
+                .to_owned();
+        script += &write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml"));
+        let append = |service: &str, name: &str| {
+            let file = format!("/etc/pam.d/{service}");
+            format!(
+                "[ -f {file} ] || cp /usr/lib/pam.d/{service} {file}; printf %s {} >>{file}\n",
+                quote(&example(name))
+            )
+        };
+        if matches!(self, Self::ForceCommand | Self::HelperAlone) {
+            script +=
+                &write("/etc/ssh/sshd_config.d/gpuguard.conf", &example("sshd-force-command.conf"));
+        }
+        script += if self == Self::Pam { "chmod 755" } else { "chmod 4755" };
+        script += " /usr/bin/gpuguard-adopt\n";
+        if matches!(self, Self::ForceCommand | Self::Pam) {
+            script += &append("sshd", "pam-account.conf");
+            for service in
+                ["sshd", "login", "cron", "atd", "systemd-user"].into_iter().filter(|_| cell.v1)
+            {
+                script += &append(service, "pam-fence.conf");
+            }
+            if self == Self::Pam {
+                script += &append("sshd", "pam-session.conf");
+            }
+            script += "systemctl start gpuguard-fence\n";
+        } else {
+            script += "systemctl stop gpuguard-fence\n";
+        }
+        script + "reload_sshd\n"
+    }
+}
+
+pub fn example(name: &str) -> String {
+    std::fs::read_to_string(repository().join("slurm-conf-examples").join(name)).unwrap()
+}
+
+/// A line of script that writes `text` to `path`.
+pub fn write(path: &str, text: &str) -> String {
+    format!("install -D -m 644 /dev/stdin {path} < <(printf %s {})\n", quote(text))
+}
