@@ -4,7 +4,7 @@ PREFIX ?= /usr
 SLURM_RELEASE ?= $(shell slurmd -V 2>/dev/null | grep -oE '[0-9]+\.[0-9]+' | head -n 1)
 PAM_DIR ?= $(firstword $(wildcard /usr/lib/$(shell uname -m)-linux-gnu/security) /usr/lib64/security)
 SCENARIOS = cargo test --locked -q -p gpuguard-lab --test scenarios --
-SCRIPTS = .ci/run ci/* tests/image/* tests/guest/lab.sh tests/guest/gpus tests/guest/soak
+SCRIPTS = .ci/run ci/* tests/image/* $(filter-out %.conf,$(wildcard tests/guest/*))
 
 .PHONY: build install install-built demo lint unit test test-full test-hardware fuzz prerequisites
 
@@ -32,8 +32,10 @@ demo: prerequisites
 
 lint: prerequisites
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p gpuguard-lab --test scenarios -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	shellcheck $(SCRIPTS)
 
 unit: prerequisites
@@ -47,3 +49,10 @@ test: lint unit
 test-full: lint unit
 	ci/build 22.05 24.11 26.05
 	$(SCENARIOS) --full $(ONLY)
+
+# As root, on a machine with an NVIDIA GPU. It needs neither Slurm nor QEMU.
+test-hardware:
+	cargo run --release --locked -q -p gpuguard-hardware-test
+
+fuzz: prerequisites
+	ci/fuzz $(SECONDS_EACH)

@@ -4,14 +4,15 @@
 //! process's /proc entry. Nothing is copied, and root mounts nothing.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rustix::fs::{FileType, Mode, OFlags};
-use rustix::process::{DumpableBehavior, Pid};
+use rustix::process::Pid;
 
 use crate::sys;
 
@@ -36,40 +37,36 @@ impl AgentSocket {
         {
             return Ok(None);
         }
-        let login = rustix::process::getpid();
-        let (mut answer, mut holder) = io::pipe()?;
+        // A fresh program, since the user may look into the holder and this process has been root.
+        // It keeps none of the session's streams, for whose end sshd waits.
+        let mut holder = Command::new("/proc/self/exe");
+        holder.arg0("gpuguard-adopt").arg(format!("--hold-agent={}", std::process::id()));
+        holder.stdin(self.handle).stdout(Stdio::null()).stderr(Stdio::null());
+        let (mut answer, mut tell) = io::pipe()?;
         sys::detach(move || {
-            if self.become_holder().and_then(|path| holder.write_all(path.as_bytes())).is_ok() {
-                drop(holder);
-                self.hold_while_in_use(login);
+            // Out of Ctrl-C's reach, and without the setuid bit, which would close its /proc entry.
+            if rustix::process::setsid().is_ok() && rustix::thread::set_no_new_privs(true).is_ok() {
+                let _ = write!(tell, "/proc/{}/fd/0", std::process::id());
+                let _ = holder.exec();
             }
         })?;
         let mut path = String::new();
         answer.read_to_string(&mut path)?;
         Ok(Some(path).filter(|path| !path.is_empty()))
     }
+}
 
-    /// sshd removes the socket with the connection. From the job's own pid namespace the login
-    /// cannot be seen, and the socket alone decides.
-    fn hold_while_in_use(&self, login: Pid) {
-        let login_is_seen = || rustix::process::test_kill_process(login).is_ok();
-        let was_seen = login_is_seen();
-        while rustix::fs::fstat(&self.handle).is_ok_and(|socket| socket.st_nlink > 0)
-            && (!was_seen || login_is_seen())
-        {
-            std::thread::sleep(Duration::from_secs(1));
-        }
-    }
-
-    fn become_holder(&self) -> io::Result<String> {
-        // sshd waits for every holder of the session's streams, and Ctrl-C is not meant for us.
-        let null = File::options().read(true).write(true).open("/dev/null")?;
-        rustix::stdio::dup2_stdin(&null)?;
-        rustix::stdio::dup2_stdout(&null)?;
-        rustix::stdio::dup2_stderr(&null)?;
-        rustix::process::setsid()?;
-        // Opens this process's /proc entry to its owner. Its memory has only what the user may read.
-        rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
-        Ok(format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()))
+/// The holder's whole life, with the socket as its standard input. sshd removes the socket with the
+/// connection. From the job's own pid namespace the login cannot be seen, and that alone decides.
+pub fn hold_while_in_use(login: i32) {
+    let login_is_seen = || {
+        Pid::from_raw(login.max(0))
+            .is_some_and(|login| rustix::process::test_kill_process(login).is_ok())
+    };
+    let was_seen = login_is_seen();
+    while rustix::fs::fstat(io::stdin()).is_ok_and(|socket| socket.st_nlink > 0)
+        && (!was_seen || login_is_seen())
+    {
+        std::thread::sleep(Duration::from_secs(1));
     }
 }

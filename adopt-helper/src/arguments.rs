@@ -24,6 +24,10 @@ pub enum Request {
 pub enum Parsed {
     Run(Request),
     Print(&'static str),
+    /// Only the helper itself asks for this; see `agent`.
+    HoldAgent {
+        login: i32,
+    },
 }
 
 pub fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Parsed, lexopt::Error> {
@@ -32,6 +36,7 @@ pub fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Parsed, lexopt
     while let Some(argument) = parser.next()? {
         match argument {
             Long("job") => job = Some(parser.value()?),
+            Long("hold-agent") => return Ok(Parsed::HoldAgent { login: parser.value()?.parse()? }),
             Short('h') | Long("help") => return Ok(Parsed::Print(HELP)),
             Short('V') | Long("version") => {
                 return Ok(Parsed::Print(concat!("gpuguard-adopt ", env!("CARGO_PKG_VERSION"))));

@@ -2,7 +2,6 @@
 
 mod agent;
 mod arguments;
-mod environment;
 mod privileged;
 mod session;
 #[allow(unsafe_code)]
@@ -13,30 +12,34 @@ use std::process::ExitCode;
 
 use gpuguard_core::sys::syslog;
 
+use arguments::Parsed;
+use privileged::give_up_root;
+
 fn main() -> ExitCode {
     syslog::set_name(c"gpuguard-adopt");
     gpuguard_core::log::install(syslog::write);
-    let request = match arguments::parse(std::env::args_os().skip(1)) {
-        Ok(arguments::Parsed::Run(request)) => request,
-        Ok(arguments::Parsed::Print(text)) => return tell(std::io::stdout(), text, 0),
-        Err(error) => {
-            let error = gpuguard_core::log::printable(&error.to_string());
-            return tell(
-                std::io::stderr(),
-                &format!("gpuguard: {error}; see gpuguard-adopt --help."),
-                2,
-            );
-        }
-    };
     let mut user = format!("uid {}", sys::real_uid()).into();
-    match privileged::enter(&request, &mut user).and_then(|entered| session::run(&request, entered))
-    {
-        Ok(status) => status,
-        Err(refusal) => {
-            refusal.log(&user);
-            tell(std::io::stderr(), &refusal.sentence(), 1)
-        }
-    }
+    let outcome = match arguments::parse(std::env::args_os().skip(1)) {
+        Ok(Parsed::Run(request)) => privileged::enter(&request, &mut user)
+            .and_then(|entered| session::run(&request, entered)),
+        Ok(Parsed::Print(text)) => give_up_root().map(|()| tell(std::io::stdout(), text, 0)),
+        Ok(Parsed::HoldAgent { login }) => give_up_root().map(|()| {
+            agent::hold_while_in_use(login);
+            ExitCode::SUCCESS
+        }),
+        Err(error) => give_up_root().map(|()| {
+            let error = gpuguard_core::log::printable(&error.to_string());
+            tell(
+                std::io::stderr(),
+                &format!("gpuguard: {error:.200}; see gpuguard-adopt --help."),
+                2,
+            )
+        }),
+    };
+    outcome.unwrap_or_else(|refusal| {
+        refusal.log(&user);
+        tell(std::io::stderr(), &refusal.sentence(), 1)
+    })
 }
 
 fn tell(mut stream: impl Write, line: &str, status: u8) -> ExitCode {

@@ -22,8 +22,8 @@ use gpuguard_core::trusted::read_at_most;
 
 use crate::agent::AgentSocket;
 use crate::arguments::Request;
-use crate::environment::Environment;
 use crate::sys;
+use adopt_helper::environment::Environment;
 
 /// sshd's name for the file. If it is missing, a client's own `SSH_USER_AUTH` could get through.
 const AUTH_INFO_PREFIX: &[u8] = b"/tmp/sshauth.";
@@ -59,11 +59,19 @@ pub struct Place {
 pub fn enter(request: &Request, user: &mut OsString) -> Result<Entered, Refusal> {
     let caller = sys::real_uid();
     let entered = enter_as_root(request, caller, user);
+    become_for_good(caller).and(entered)
+}
+
+pub fn give_up_root() -> Result<(), Refusal> {
+    become_for_good(sys::real_uid())
+}
+
+fn become_for_good(caller: Uid) -> Result<(), Refusal> {
     set_uids(caller, caller, caller).cannot("give up root").map_err(Refusal::Broken)?;
     if caller != Uid::ROOT && set_uids(caller, Uid::ROOT, caller).is_ok() {
         return Err(Refusal::Broken(Error("root could be regained".into())));
     }
-    entered
+    Ok(())
 }
 
 fn enter_as_root(request: &Request, caller: Uid, user: &mut OsString) -> Result<Entered, Refusal> {

@@ -15,9 +15,9 @@ use gpuguard_core::settings::Settings;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::arguments::Request;
-use crate::environment::Environment;
 use crate::privileged::{Entered, Place};
 use crate::sys;
+use adopt_helper::environment::Environment;
 
 const ORIGINAL_COMMAND: &str = "SSH_ORIGINAL_COMMAND";
 const SFTP_SERVERS: [&str; 3] = [

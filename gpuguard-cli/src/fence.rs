@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Subcommand;
 use gpuguard_core::account::Exemptions;
@@ -16,6 +17,7 @@ use crate::system;
 
 const RUNTIME_UNITS: &str = "/run/systemd/system";
 const DROP_IN: &str = "gpuguard-fence.conf";
+const NAME_SERVICE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -27,23 +29,34 @@ pub enum Command {
     Status,
     /// Fence the units that are running now; each runs this as it starts
     #[command(hide = true)]
-    Refresh,
+    Refresh {
+        /// The unit that is starting, which is fenced even if the settings cannot be read
+        unit: String,
+    },
 }
 
 impl Command {
     pub fn run(self) -> Result<ExitCode> {
         system::require_root()?;
-        let (plan, mistake) = Plan::load();
+        let (mut plan, mistake) = Plan::load();
         match self {
             Self::Up => {
-                // Slices have no start-up command, so they are started now and stay.
-                let drop_ins = set_drop_ins(&plan.units).and_then(|()| start_slices(&plan.units));
+                // Settings that could not be read may have named more units, so those stay fenced.
+                let removes = mistake.is_ok();
+                let drop_ins =
+                    set_drop_ins(&plan.units, removes).and_then(|()| start_slices(&plan.units));
                 plan.raise().and(drop_ins)?;
+                if removes {
+                    fence::lift_except(&plan.units)?;
+                }
             }
-            Self::Refresh => plan.raise()?,
+            Self::Refresh { unit } => {
+                plan.units.push(Unit::parse(&unit)?);
+                plan.raise()?;
+            }
             Self::Down => {
-                return set_drop_ins(&[])
-                    .and_then(|()| fence::take_down())
+                return set_drop_ins(&[], true)
+                    .and_then(|()| fence::lift_except(&[]))
                     .map(|()| ExitCode::SUCCESS);
             }
             Self::Status if !status(&plan.units) => return Ok(ExitCode::FAILURE),
@@ -76,7 +89,13 @@ impl Plan {
     }
 
     fn raise(&self) -> Result<()> {
-        let exempt = Exemptions::resolve(&self.settings);
+        // sshd's start waits for this, so a name service that hangs must not.
+        let (settings, (sender, resolved)) = (self.settings.clone(), std::sync::mpsc::channel());
+        std::thread::spawn(move || sender.send(Exemptions::resolve(&settings)));
+        let exempt = resolved.recv_timeout(NAME_SERVICE_PATIENCE).unwrap_or_else(|_| {
+    tracing::error!("the name service did not answer, so only root is exempt until the fence is reloaded");
+    Exemptions::resolve(&Settings::default())
+});
         // Units start side by side at boot. A lock that cannot be had must not stop the fence.
         let _lock = Store::of_this_node().lock_named("fence");
         fence::raise(&self.units, &exempt)
@@ -97,6 +116,7 @@ fn status(units: &[Unit]) -> bool {
     all_fenced
 }
 
+/// A slice has no command that could fence it as it starts, so it is started now and stays.
 fn start_slices(units: &[Unit]) -> Result<()> {
     let is_absent =
         |unit: &&Unit| unit.is_slice() && fence::cgroups_of(std::slice::from_ref(unit)).is_empty();
@@ -106,8 +126,8 @@ fn start_slices(units: &[Unit]) -> Result<()> {
         .try_for_each(|slice| system::run("systemctl", &["start", slice.name()]).map(drop))
 }
 
-/// Gives exactly the services among `units` a drop-in, and reloads systemd if that changed a file.
-fn set_drop_ins(units: &[Unit]) -> Result<()> {
+/// Gives the services among `units` a drop-in, and reloads systemd if that changed a file.
+fn set_drop_ins(units: &[Unit], removes_others: bool) -> Result<()> {
     let text = drop_in_text()?;
     let path_of =
         |unit: &Unit| Path::new(RUNTIME_UNITS).join(format!("{}.d", unit.name())).join(DROP_IN);
@@ -119,6 +139,7 @@ fn set_drop_ins(units: &[Unit]) -> Result<()> {
     let entries = std::fs::read_dir(RUNTIME_UNITS).cannot_at("list", RUNTIME_UNITS)?.flatten();
     let present: BTreeMap<PathBuf, String> = entries
         .map(|entry| entry.path().join(DROP_IN))
+        .filter(|path| removes_others || wanted.contains_key(path))
         .filter_map(|path| std::fs::read_to_string(&path).ok().map(|text| (path, text)))
         .collect();
     if present == wanted {
@@ -140,7 +161,8 @@ fn set_drop_ins(units: &[Unit]) -> Result<()> {
 fn drop_in_text() -> Result<String> {
     let program = std::env::current_exe().cannot("find this program")?;
     // "-": sshd starts even if gpuguard is broken. "+": as root, whatever the unit's User=.
-    let mut text = format!("[Service]\nExecStartPre=-+\"{}\" fence refresh\n", program.display());
+    let mut text =
+        format!("[Service]\nExecStartPre=-+\"{}\" fence refresh %n\n", program.display());
     if Version::of_this_node() == Version::V1 {
         // Without this, the unit may have no devices cgroup of its own.
         text.push_str("Delegate=devices\n");

@@ -17,16 +17,8 @@ pub fn device(path: &str, major: u32, minor: u32) -> Device {
 }
 
 pub fn nvidia(idx: u32, minor: u32) -> Gpu {
-    Gpu {
-        idx: Idx(idx),
-        devices: vec![device(&format!("/dev/nvidia{minor}"), 195, minor)],
-        dri_devices: Vec::new(),
-        kind: None,
-        vendor: Some(Vendor::Nvidia),
-        uuid: None,
-        pci: None,
-        mig: false,
-    }
+    let file = device(&format!("/dev/nvidia{minor}"), 195, minor);
+    Gpu { vendor: Some(Vendor::Nvidia), ..Gpu::new(Idx(idx), vec![file]) }
 }
 
 pub fn job(id: u32, started_ms: u64, gpus: &[u32]) -> JobRecord {

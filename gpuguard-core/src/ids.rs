@@ -45,6 +45,11 @@ pub struct Uid(pub u32);
 
 impl Uid {
     pub const ROOT: Self = Self(0);
+
+    pub fn is_real_owner_of(self, pid: u32) -> bool {
+        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+        String::from_utf8_lossy(&status).contains(&format!("\nUid:\t{self}\t"))
+    }
 }
 
 /// A GPU's position in the scheduler's list for this node. It is not a device minor.

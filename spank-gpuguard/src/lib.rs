@@ -6,22 +6,22 @@
 // The entry points and the `Plugin` trait are unsafe by their nature.
 #![allow(unsafe_code)]
 
+mod publisher;
 mod reload;
 mod thread;
 
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
 
-use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::slurm::controller::JobReport;
-use gpuguard_core::slurm::extern_step::{self, ExternStep};
-use gpuguard_core::slurm::recorder::{self, StartingJob, StepClaims};
+use gpuguard_core::slurm::extern_step;
+use gpuguard_core::slurm::recorder::{self, StepClaims};
 use gpuguard_core::slurm::{slurmd, variables};
 use gpuguard_core::store::Store;
 use slurm_spank::{Context, LogLevel, Plugin, SPANK_PLUGIN, SpankHandle, spank_log};
 use tracing::Level;
+
+use publisher::Publisher;
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -31,17 +31,13 @@ const SLURM_VERSION: u32 = match u32::from_str_radix(env!("GPUGUARD_SLURM_VERSIO
 };
 
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-/// How long a job has to start a step, which brings its name, before the controller is asked.
-const NAME_GRACE: Duration = Duration::from_secs(3);
-/// A wider job would have all its nodes ask at once.
-const MAX_NODES_ASKING_FOR_NAME: u32 = 16;
 
 SPANK_PLUGIN!(b"gpuguard", SLURM_VERSION, Recorder);
 
 #[derive(Default)]
 struct Recorder {
     /// Carried from the extern step's `init` to its `task_post_fork`.
-    starting: Option<StartingJob>,
+    publisher: Option<Publisher>,
 }
 
 // SAFETY: the trait asks that hooks be called only by Slurm, which the macro above arranges.
@@ -56,7 +52,9 @@ unsafe impl Plugin for Recorder {
         harmless(|store| match spank.context()? {
             Context::Slurmd => start_in_slurmd(store, spank),
             Context::Remote if spank.job_stepid()? == extern_step::STEP_ID => {
-                self.resolve_job(store, spank)
+                let (owner, job) = job_of(spank)?;
+                self.publisher = Some(Publisher::prepare(store, owner, job, spank.job_nnodes()?)?);
+                Ok(())
             }
             Context::Remote => {
                 let (owner, job) = job_of(spank)?;
@@ -79,8 +77,7 @@ unsafe impl Plugin for Recorder {
     }
 
     fn task_post_fork(&mut self, _: &mut SpankHandle) -> Outcome {
-        let Some(job) = self.starting.take() else { return Ok(()) };
-        harmless(|store| Ok(job.publish(store, Cgroup::all_of("self")?)?))
+        harmless(|_| self.publisher.take().map_or(Ok(()), Publisher::publish))
     }
 
     fn exit(&mut self, spank: &mut SpankHandle) -> Outcome {
@@ -101,26 +98,6 @@ unsafe impl Plugin for Recorder {
             let (owner, job) = job_of(spank)?;
             Ok(recorder::job_ended(store, owner, &job)?)
         })
-    }
-}
-
-impl Recorder {
-    fn resolve_job(&mut self, store: &Store, spank: &SpankHandle) -> Outcome {
-        let (owner, job) = job_of(spank)?;
-        self.starting =
-            Some(StartingJob::resolve(store, ExternStep::own()?, owner, JobReport::fetch));
-        if spank.job_nnodes()? <= MAX_NODES_ASKING_FOR_NAME {
-            // In the background, so that no job's start waits on the controller for a name.
-            thread::spawn(move || {
-                std::thread::sleep(NAME_GRACE);
-                if let Err(error) =
-                    recorder::ask_for_missing_name(&Store::of_this_node(), owner, &job)
-                {
-                    tracing::debug!("job {job} stays without a name: {error}");
-                }
-            })?;
-        }
-        Ok(())
     }
 }
 

@@ -47,7 +47,7 @@ pub fn watch(slurm_version: u32) -> io::Result<()> {
 }
 
 extern "C" fn refresh_if_reloaded() {
-    if std::process::id() != SLURMD_PID.load(Ordering::SeqCst) || REFRESHING.replace(true) {
+    if !is_slurmd() || REFRESHING.replace(true) {
         return;
     }
     let mut inventory_of = INVENTORY_OF.lock().unwrap_or_else(PoisonError::into_inner);
@@ -57,6 +57,17 @@ extern "C" fn refresh_if_reloaded() {
         let _ = crate::harmless(|store| Ok(slurmd::refresh_inventory(store)?));
     }
     REFRESHING.set(false);
+}
+
+/// Without `-D`, slurmd detaches after `init`: its first process ends, and a child carries on.
+fn is_slurmd() -> bool {
+    let (own, known) = (std::process::id(), SLURMD_PID.load(Ordering::SeqCst));
+    // SAFETY: signal 0 only asks whether the process exists.
+    let is_slurmd = own == known || unsafe { libc::kill(known.cast_signed(), 0) } != 0;
+    if is_slurmd {
+        SLURMD_PID.store(own, Ordering::SeqCst);
+    }
+    is_slurmd
 }
 
 fn loaded_at() -> libc::time_t {

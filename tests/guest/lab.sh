@@ -94,7 +94,5 @@ reload_sshd() {
 
 # For after a slurmstepd was killed.
 remove_job_cgroups() {
-    pkill -KILL -fx 'sleep 100000000' || true
-    await "! find /sys/fs/cgroup -depth -type d -path '*slurm*' \( -name 'job_*' -o -path '*/step_*' -o -name 's?????????????' \) -delete 2>&1 | grep -q ."
-    rmdir /sys/fs/cgroup/devices/gpuguard/* 2>/dev/null || true
+    await "! find /sys/fs/cgroup -depth -type d -path '*slurm*' \( -name 'job_*' -o -path '*/step_*' -o -name 's[0-9A-Z]????????????' \) -delete 2>&1 | grep -q ."
 }

@@ -58,13 +58,16 @@ fn a_killed_stepd(node: &Node) {
     };
     // Nobody is left to remove Slurm's own cgroups, and on v2 our filter goes with them.
     node.undo_later("scancel -u alice; await no_jobs; remove_job_cgroups");
+    let mut login = node.ssh_in_background("alice", "exec sleep 7005");
+    node.wait_for("pgrep -fx 'sleep 7005'");
     kill(&newer);
     assert_eq!(node.view("alice"), "0 cuda=0");
     kill(&older);
     node.ssh("alice", "gpus").refused("is no longer running on this node");
     assert_unharmed(node, &newer);
     node.end_jobs();
-    assert_eq!(node.root("ls /run/gpuguard/jobs"), "");
+    assert_eq!(node.root("ls /run/gpuguard/jobs; ! pgrep -fx 'sleep 7005'"), "");
+    assert!(!login.wait().unwrap().success());
 }
 
 fn a_full_run(node: &Node) {

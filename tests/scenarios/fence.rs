@@ -59,9 +59,13 @@ fn routes(node: &Node, user: &str) -> String {
 #[track_caller]
 fn assert_routes(node: &Node, user: &str, expected: &str) {
     let names = ["at", "bashrc", "console", "cron", "lingering", "moved", "scope", "service"];
+    // On v1 systemd takes whatever it moves into the fenced user.slice, as docs/fence.md says.
+    let through = |route| {
+        if node.cell().v1 && ["moved", "scope"].contains(&route) { "none" } else { expected }
+    };
     assert_eq!(
         routes(node, user),
-        names.map(|route| format!("{route}={expected}")).join("\n"),
+        names.map(|route| format!("{route}={}", through(route))).join("\n"),
         "{user}"
     );
 }
@@ -119,6 +123,10 @@ fn a_site_can_extend_it_and_take_it_down(node: &Node) {
         "{mistake:?}"
     );
     assert_eq!(hub_sees(), "none");
+
+    node.root("echo 'fence_unitz = []' >/etc/gpuguard/gpuguard.toml; ! gpuguard fence up");
+    assert_eq!(hub_sees(), "none");
+    node.set_settings("");
 
     let in_user_slice = "systemd-run -q --wait --pipe --slice=user.slice -p User=alice /usr/local/bin/gpus </dev/null";
     assert_eq!(node.root(in_user_slice), "none");

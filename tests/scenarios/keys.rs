@@ -14,7 +14,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Makes the key /run/lab/out/key, of which `setup` may make use, and logs in with it on the node.
-fn login_with_new_key(node: &Node, setup: &str) -> impl Fn(&str) -> Output {
+fn login_with_new_key<'a>(node: &'a Node, setup: &str) -> impl Fn(&str) -> Output + use<'a> {
     node.root(&format!(
         "cd /run/lab/out; rm -f key*; ssh-keygen -q -t ed25519 -N '' -f key; {setup}"
     ));

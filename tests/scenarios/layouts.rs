@@ -27,7 +27,9 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_types),
         scenario!(an_edit_counts_only_once_slurmd_has_loaded_it),
     ];
-    layouts.map(Scenario::constrained_or_not).into()
+    let rehearsal =
+        scenario!(the_hardware_test_passes_on_stand_ins).on(|_| detected("nvml")).only(has_nvml);
+    layouts.map(Scenario::constrained_or_not).into_iter().chain([rehearsal]).collect()
 }
 
 fn cluster(gres: &str, gres_conf: &str, machine: &str) -> Cluster {
@@ -105,7 +107,7 @@ fn a_configless_node_with_another_name(node: &Node) {
 fn detected(plugin: &str) -> Cluster {
     let machine = "rm /dev/nvidia[3-7]; card=0
         for minor in 2 0 1; do
-            nvidia_card $minor 0000:1$card:00.0 GPU-0000000$minor; drm_card $card 0000:1$card:00.0 0x10de; card=$((card + 1))
+            nvidia_card $minor 0000:1$card:00.0 GPU-0000000$minor-0000-0000-0000-000000000000; drm_card $card 0000:1$card:00.0 0x10de; card=$((card + 1))
         done";
     cluster("gpu:a100:3", &format!("AutoDetect={plugin}\n"), machine)
 }
@@ -121,10 +123,19 @@ fn autodetect_nvml_follows_pci_order(node: &Node) {
     let gpu = &node.record(&jobs[0])["gpus"][0];
     assert_eq!(
         [&gpu["type"], &gpu["uuid"], &gpu["pci"]],
-        [&json!("a100"), &json!("GPU-00000002"), &json!("0000:10:00.0")]
+        [&json!("a100"), &json!(uuid(2)), &json!("0000:10:00.0")]
     );
     node.set_settings("gpu_ids = 'uuid'");
-    assert_eq!(node.ssh("bob", "echo $CUDA_VISIBLE_DEVICES").quiet(), "GPU-00000000,GPU-00000001");
+    assert_eq!(node.ssh("bob", "echo $CUDA_VISIBLE_DEVICES").quiet(), [uuid(0), uuid(1)].join(","));
+}
+
+fn uuid(minor: u8) -> String {
+    format!("GPU-0000000{minor}-0000-0000-0000-000000000000")
+}
+
+fn the_hardware_test_passes_on_stand_ins(node: &Node) {
+    assert!(node.root("gpuguard-hardware-test").ends_with("\n17 passed, 0 failed"));
+    assert_eq!(node.root("find /sys/fs/cgroup -name 'gpuguard-test-*'"), "");
 }
 
 fn autodetect_nvidia_follows_minor_order(node: &Node) {

@@ -41,7 +41,8 @@ fn private_tmp(cell: Cell) -> Cluster {
 fn all_namespaces(_: Cell) -> Cluster {
     let yaml = "defaults:\n  auto_base_path: true\n  base_path: /var/jobs\n  clone_ns_flags: [CLONE_NEWPID, CLONE_NEWUSER]\n";
     Cluster {
-        settings: "NamespaceType=namespace/linux".into(),
+        settings: "NamespaceType=namespace/linux\nSlurmdParameters=config_overrides,contain_spank"
+            .into(),
         machine: write("/etc/slurm/namespace.yaml", yaml),
         ..Default::default()
     }
@@ -61,7 +62,7 @@ fn a_login_shares_the_jobs_tmp_and_keeps_its_forwarding(node: &Node) {
         (7, "0 private private /home/alice 4\nruntime\n1\n"),
         "{login:?}"
     );
-    node.wait_for("! pgrep -x gpuguard-adopt");
+    node.wait_for("! pgrep -f '^gpuguard-adopt'");
 }
 
 fn so_it_does_in_pid_and_user_namespaces(node: &Node) {

@@ -21,8 +21,10 @@ pub fn install(vm: &Vm) {
     };
     put("tests/guest/lab.sh", "usr/local/lib/lab.sh");
     put("tests/guest/gpus", "usr/local/bin/gpus");
+    put("tests/guest/nvidia-smi", "usr/local/bin/nvidia-smi");
+    put("target/release/gpuguard-hardware-test", "usr/local/bin/gpuguard-hardware-test");
     put("tests/guest/tmpfiles.conf", "etc/tmpfiles.d/lab.conf");
-    for library in ["libnvidia-ml.so", "libnvidia-ml.so.1", "librocm_smi64.so"] {
+    for library in ["libnvidia-ml.so", "libnvidia-ml.so.1", "librocm_smi64.so", "libcuda.so.1"] {
         put("target/release/libvendor_stand_in.so", &format!("usr/lib/x86_64-linux-gnu/{library}"));
     }
     vm.control_with_input("tar -x -C / --no-overwrite-dir", &archive(stage.path())).ok();

@@ -130,7 +130,10 @@ impl Mode {
         script += if self == Self::Pam { "chmod 755" } else { "chmod 4755" };
         script += " /usr/bin/gpuguard-adopt\n";
         if matches!(self, Self::ForceCommand | Self::Pam) {
-            script += &append("sshd", "pam-account.conf");
+            script += &format!(
+                "printf %s {} | cat - /etc/pam.d.stock/sshd >/etc/pam.d/sshd\n",
+                quote(&example("pam-account.conf"))
+            );
             for service in
                 ["sshd", "login", "cron", "atd", "systemd-user"].into_iter().filter(|_| cell.v1)
             {
@@ -141,7 +144,7 @@ impl Mode {
             }
             script += "systemctl start gpuguard-fence\n";
         } else {
-            script += "systemctl stop gpuguard-fence\n";
+            script += "systemctl stop gpuguard-fence; gpuguard fence down\n";
         }
         script + "reload_sshd\n"
     }

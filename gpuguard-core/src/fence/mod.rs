@@ -6,10 +6,15 @@
 
 pub mod units;
 
+use std::process::Command;
+use std::time::Duration;
+
 use crate::account::Exemptions;
 use crate::cgroup::{Cgroup, Version};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::filter::{Filter, v1, v2};
+use crate::gpu::Inventory;
+use crate::slurm::command;
 use crate::store::Store;
 use units::Unit;
 
@@ -29,29 +34,38 @@ pub fn cgroups_of(units: &[Unit]) -> Vec<Cgroup> {
     found.into_iter().map(|cgroup| Cgroup::new(&devices.hierarchy, cgroup.path)).collect()
 }
 
-/// Fences the running units among `units`, and no others. It goes on past a unit that fails.
+/// Fences the running units among `units`. It goes on past a unit that fails.
 pub fn raise(units: &[Unit], exempt: &Exemptions) -> Result<()> {
     let filter = filter();
-    let wanted = cgroups_of(units);
     let fence = |cgroup: &Cgroup| match Version::of_this_node() {
         Version::V2 => v2::apply(cgroup, &filter, exempt),
         Version::V1 => cgroup.child(PIN).create().and_then(|()| v1::apply(cgroup, &filter)),
     };
-    let raised: Vec<Result<()>> = wanted.iter().map(fence).collect();
+    let raised: Vec<Result<()>> = cgroups_of(units).iter().map(fence).collect();
     if Version::of_this_node() == Version::V1 {
         release_open_sessions(exempt);
-    }
-    for cgroup in
-        fenced().iter().filter(|cgroup| !wanted.iter().any(|wanted| wanted.contains(cgroup)))
-    {
-        lift(cgroup, &filter)?;
     }
     raised.into_iter().collect()
 }
 
-pub fn take_down() -> Result<()> {
-    let filter = filter();
-    fenced().iter().try_for_each(|cgroup| lift(cgroup, &filter))
+/// Takes the fence down everywhere but around `kept`.
+pub fn lift_except(kept: &[Unit]) -> Result<()> {
+    let (filter, kept) = (filter(), cgroups_of(kept));
+    let mut fenced =
+        fenced().into_iter().filter(|cgroup| !kept.iter().any(|kept| kept.contains(cgroup)));
+    fenced.try_for_each(|cgroup| lift(&cgroup, &filter))
+}
+
+/// A fence that went up before the driver or slurmd did not know all that `inventory` has.
+pub fn catch_up_with(inventory: &Inventory) -> Result<()> {
+    if Filter::deny_all_gpus(inventory).depends_on_the_node()
+        && is_fenced(&Cgroup::devices_root().child("user.slice"))
+    {
+        let mut systemctl = Command::new("/usr/bin/systemctl");
+        systemctl.args(["--no-block", "reload", "gpuguard-fence.service"]).env_clear();
+        command::output(systemctl, Duration::from_secs(5)).cannot("extend the fence")?;
+    }
+    Ok(())
 }
 
 pub fn is_fenced(cgroup: &Cgroup) -> bool {
@@ -63,24 +77,31 @@ pub fn is_fenced(cgroup: &Cgroup) -> bool {
 
 /// Takes this process, which is opening a session for an exempt account, out of the fence.
 pub fn release_this_process() -> Result<()> {
-    if Version::of_this_node() == Version::V2 {
-        return Ok(());
+    match Version::of_this_node() {
+        Version::V1 => release(std::process::id()),
+        Version::V2 => Ok(()),
     }
-    let own = Cgroup::all_of("self")?.into_iter().filter(|cgroup| cgroup.has_controller("devices"));
-    for cgroup in own {
+}
+
+/// A process that is in some other cgroup, such as a job's, stays there.
+fn release(pid: u32) -> Result<()> {
+    for cgroup in Cgroup::all_of(pid)?.iter().filter(|cgroup| cgroup.has_controller("devices")) {
         if cgroup.path.ancestors().any(|path| is_fenced(&Cgroup::new(&cgroup.hierarchy, path))) {
-            Cgroup::devices_root().add_process(std::process::id())?;
+            Cgroup::devices_root().add_process(pid)?;
         }
     }
     Ok(())
 }
 
 fn release_open_sessions(exempt: &Exemptions) {
-    for uid in &exempt.uids {
+    for &uid in &exempt.uids {
         let slice = Cgroup::new("name=systemd", format!("/user.slice/user-{uid}.slice"));
-        for pid in slice.subtree().iter().flat_map(Cgroup::pids) {
+        // After su, an administrator's session holds other users' processes too.
+        for pid in
+            slice.subtree().iter().flat_map(Cgroup::pids).filter(|&pid| uid.is_real_owner_of(pid))
+        {
             // The process may have ended since it was listed.
-            let _ = Cgroup::devices_root().add_process(pid);
+            let _ = release(pid);
         }
     }
 }

@@ -88,6 +88,11 @@ impl Filter {
         self
     }
 
+    /// Whether it has more than the ranges that are the same on every node.
+    pub fn depends_on_the_node(&self) -> bool {
+        *self != Self::covering(&Inventory::default(), None)
+    }
+
     pub fn denies(&self, number: DeviceNumber) -> bool {
         self.denied.iter().any(|range| range.contains(number))
     }

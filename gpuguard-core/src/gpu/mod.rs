@@ -28,6 +28,20 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// A GPU of which nothing but its files is known yet.
+    pub fn new(idx: Idx, devices: Vec<Device>) -> Self {
+        Self {
+            idx,
+            devices,
+            dri_devices: Vec::new(),
+            kind: None,
+            vendor: None,
+            uuid: None,
+            pci: None,
+            mig: false,
+        }
+    }
+
     pub fn all_devices(&self) -> impl Iterator<Item = &Device> {
         self.devices.iter().chain(&self.dri_devices)
     }

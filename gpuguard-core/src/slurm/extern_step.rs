@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::cgroup::{Cgroup, Version};
 use crate::error::{Context, Error, Result};
 use crate::fail;
-use crate::ids::JobId;
+use crate::ids::{JobId, Uid};
 use crate::record::{Cgroups, Supervisor};
 
 pub const STEP_ID: u32 = 0xffff_fffc;
@@ -107,10 +107,9 @@ pub fn own_devices_cgroups() -> Cgroup {
 }
 
 fn is_slurmstepd(pid: u32) -> bool {
-    let read =
-        |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default();
     // Anyone can take the name, but not with root's real uid.
-    read("comm").starts_with("slurmstepd") && read("status").contains("\nUid:\t0\t")
+    std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with(b"slurmstepd"))
+        && Uid::ROOT.is_real_owner_of(pid)
 }
 
 fn socket_inodes(pid: u32) -> BTreeSet<String> {

@@ -32,14 +32,13 @@ pub fn parse(report: &str, device_at: impl Fn(&Path) -> Option<Device>) -> Resul
         cards.iter().zip(0..).find(|(card, _)| card.files == share.files).map(|(_, idx)| Idx(idx))
     };
     let gpu = |(unit, idx): (&Unit<'_>, u32)| Gpu {
-        idx: Idx(idx),
-        devices: unit.files.iter().filter_map(|file| device_at(Path::new(file))).collect(),
-        dri_devices: Vec::new(),
         kind: field(unit.line, "Type=").map(str::to_owned),
         vendor: unit.vendor_by_flags(),
         uuid: unit.unique_id(report),
-        pci: None,
-        mig: false,
+        ..Gpu::new(
+            Idx(idx),
+            unit.files.iter().filter_map(|file| device_at(Path::new(file))).collect(),
+        )
     };
     Ok(Inventory {
         shares: units

@@ -1,6 +1,9 @@
 //! A record's life, from the job's prolog to its epilog.
 
 use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::allocation::Allocation;
 use super::controller::JobReport;
@@ -158,6 +161,9 @@ pub fn ask_for_missing_name(store: &Store, owner: Uid, job: &JobId) -> Result<()
 
 /// Called when the extern step exits, and again by the epilog in case that step was killed.
 pub fn job_ended(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
+    if let Ok(Some(record)) = store.job(owner, job) {
+        end_logins(&record);
+    }
     store.lock(owner)?.retain(|name| name != job.as_str())?;
     store.take_handover(job)?;
     let prefix = format!("job_{job}_");
@@ -172,6 +178,33 @@ pub fn job_ended(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
         .into_iter()
         .filter(of_this_job)
         .try_for_each(|cgroup| cgroup.remove())
+}
+
+/// Slurm has ended them all, unless its stepd was killed or a login hid in a cgroup that it made,
+/// which v1 allows. Any such login would keep GPUs that are about to be somebody else's.
+fn end_logins(record: &JobRecord) {
+    for _ in 0..100 {
+        let pids = logins_in(record);
+        if pids.is_empty() {
+            return;
+        }
+        for pid in pids.into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    tracing::error!("processes of logins to job {} would not end", record.id);
+}
+
+/// Looks only at the cgroups that never hold the slurmstepd itself.
+pub(super) fn logins_in(record: &JobRecord) -> Vec<u32> {
+    let tracking = record
+        .cgroups
+        .adopted
+        .iter()
+        .filter(|cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer"));
+    let ours = record.cgroups.joined.iter().filter(|cgroup| own_devices_cgroups().contains(cgroup));
+    tracking.chain(ours).flat_map(Cgroup::subtree).flat_map(|cgroup| cgroup.pids()).collect()
 }
 
 /// Slurm 22.05 tells MIG UUIDs only in `CUDA_VISIBLE_DEVICES`, one for each of `listed` in turn.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::controller::JobReport;
 use super::extern_step::{ExternStep, own_devices_cgroups};
-use super::recorder::StartingJob;
+use super::recorder::{StartingJob, job_ended, logins_in};
 use super::stepd::{self, Stepd};
 use super::{command, gres_report};
 use crate::cgroup::{Cgroup, Version};
@@ -18,9 +18,9 @@ use crate::ids::JobId;
 use crate::store::Store;
 
 /// AutoDetect can take several seconds for each GPU that the driver must wake.
-const REPORT_PATIENCE: Duration = Duration::from_secs(45);
-/// systemd gives slurmd 90 seconds to start.
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(20);
+const REPORT_PATIENCE: Duration = Duration::from_secs(35);
+/// systemd gives slurmd 90 seconds to start, and a last query may begin just before this ends.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Call it just after slurmd has loaded its configuration, so that both read the same files.
 pub fn refresh_inventory(store: &Store) -> Result<()> {
@@ -29,7 +29,10 @@ pub fn refresh_inventory(store: &Store) -> Result<()> {
         .and_then(|mut inventory| {
             Drivers::of_this_node().describe(&mut inventory.gpus);
             tracing::info!("this node has {} GPUs", inventory.gpus.len());
-            store.put_inventory(&inventory)
+            store.put_inventory(&inventory)?;
+            crate::fence::catch_up_with(&inventory)
+                .unwrap_or_else(|error| tracing::error!("{error}"));
+            Ok(())
         });
     if refreshed.is_err() {
         // An older map could name somebody else's card.
@@ -95,7 +98,8 @@ pub fn catch_up(store: &Store) -> Result<()> {
         let is_over = |name: &str| {
             let record = JobId::try_from(name.to_owned()).and_then(|id| store.job(owner, &id));
             // One that cannot be read may be a later release's, and goes with its job's epilog.
-            matches!(record, Ok(Some(record)) if stepd::is_gone(&record.supervisor))
+            // So does one with logins left in it, since the epilog needs it to end them.
+            matches!(record, Ok(Some(record)) if stepd::is_gone(&record.supervisor) && logins_in(&record).is_empty())
         };
         store.lock(owner)?.retain(|name| !is_over(name))?;
     }
@@ -132,7 +136,7 @@ fn record_running(store: &Store, step: ExternStep, deadline: Instant) -> Result<
     StartingJob::resolve(store, step.clone(), owner, in_time).publish(store, cgroups)?;
     // The job may have ended meanwhile, with nobody left to remove the record.
     if stepd::is_gone(&step.supervisor) {
-        super::recorder::job_ended(store, owner, &step.job)?;
+        job_ended(store, owner, &step.job)?;
     }
     Ok(())
 }

@@ -48,10 +48,10 @@ impl Stepd {
     /// with `WouldBlock` where an answer takes longer than `patience`.
     pub fn connect(supervisor: &Supervisor, patience: Duration) -> io::Result<Self> {
         let stream = open(&supervisor.socket, patience)?;
-        let peer = rustix::net::sockopt::socket_peercred(&stream)?;
-        // A requeued job has the same socket name and another process.
-        if !peer.uid.is_root() || peer.pid.as_raw_nonzero().get().cast_unsigned() != supervisor.pid
-        {
+        let peer = crate::sys::process::peer_of(&stream)?;
+        // A requeued job has the same socket name and another process. From another pid namespace
+        // the pid differs too, and there our own would name a stranger to the stepd.
+        if peer.uid != 0 || peer.pid.cast_unsigned() != supervisor.pid {
             return Err(io::Error::new(io::ErrorKind::NotFound, "another process has the socket"));
         }
         let mut stepd = Self { stream, version: 0 };

@@ -2,8 +2,9 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use super::check;
@@ -46,9 +47,26 @@ pub fn own_socket_paths() -> io::Result<Vec<PathBuf>> {
     Ok(open_descriptors()?.into_iter().filter_map(path_of).collect())
 }
 
+/// The pid is 0 where the peer is outside this process's pid namespace.
+pub fn peer_of(socket: &UnixStream) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: `peer` has the size that is given.
+    check(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    })?;
+    Ok(peer)
+}
+
 pub fn enter_namespace(namespace: BorrowedFd<'_>, kind: i32) -> io::Result<()> {
     // SAFETY: plain numbers. The kernel refuses a change that would confuse another thread.
-    check(unsafe { libc::setns(std::os::fd::AsRawFd::as_raw_fd(&namespace), kind) }).map(drop)
+    check(unsafe { libc::setns(namespace.as_raw_fd(), kind) }).map(drop)
 }
 
 /// Moves this process into a copy of its mount namespace.

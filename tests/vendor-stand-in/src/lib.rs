@@ -1,8 +1,8 @@
 //! Plays NVML and ROCm SMI, so that Slurm's `AutoDetect=nvml` and `AutoDetect=rsmi` find the GPUs
 //! that a test describes in `/run/lab/gpus`.
 //!
-//! Install the one library as `libnvidia-ml.so`, `libnvidia-ml.so.1` and `librocm_smi64.so`. It
-//! exports only what Slurm's plugins import.
+//! Install the one library as `libnvidia-ml.so`, `libnvidia-ml.so.1`, `librocm_smi64.so` and
+//! `libcuda.so.1`. It exports only what Slurm's plugins and the hardware test import.
 //!
 //! Callers keep the vendors' C contracts: a pointer is valid for its type, or for the length that
 //! comes with it, and a handle is one that this library gave out.
@@ -20,6 +20,7 @@ macro_rules! always {
     )+};
 }
 
+mod cuda;
 mod machine;
 mod nvml;
 mod rsmi;

@@ -1,0 +1,20 @@
+//! Host lists, `slurmd -G` and `scontrol show job`.
+#![no_main]
+
+use gpuguard_core::gpu::Inventory;
+use gpuguard_core::ids::Idx;
+use gpuguard_core::slurm::controller::JobReport;
+use gpuguard_core::slurm::{gres_report, hostlist};
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let _ = (hostlist::expand(text), hostlist::idx_set(text), gres_report::parse(text, |_| None));
+
+    // As a job's name and comment, the text must never add a GPU.
+    let report = format!(
+        "JobId=7 JobName={text}\n JobState=RUNNING\n Nodes=n1 GRES=gpu:1(IDX:3)\n Comment={text}\n"
+    );
+    let report = JobReport::fetch_with(&7.into(), |_| Ok(report.clone()));
+    if let Ok(verdict) = report.and_then(|report| report.gpus_on("n1", &Inventory::default())) {
+        assert!(verdict.gpus.iter().all(|&idx| idx == Idx(3)));
+    }
+});

@@ -1,0 +1,18 @@
+//! What is read from /proc and /sys, and the environment block.
+#![no_main]
+
+use adopt_helper::environment::Environment;
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::gpu::driver::NvidiaCard;
+use gpuguard_core::ids::DeviceNumber;
+use gpuguard_core::slurm::extern_step::{ExternStep, only_bound_path};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = Environment::parse(bytes);
+    let text = String::from_utf8_lossy(bytes);
+    let _ = (Cgroup::parse_all(&text), NvidiaCard::parse(&text), text.parse::<DeviceNumber>());
+    let _ = ExternStep::at(text.as_ref().into(), 1);
+    let path = only_bound_path(&format!("0: 2 0 1 1 1 42 /true\n{text}"), &["42".into()].into());
+    assert!(path.is_none_or(|path| path == *"/true"));
+    assert!(!gpuguard_core::log::printable(&text).contains(char::is_control));
+});

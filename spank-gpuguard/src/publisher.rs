@@ -1,0 +1,62 @@
+//! Publishes a job's record from a thread of its extern slurmstepd.
+//!
+//! The right moment is `task_post_fork`, but under `contain_spank` that hook runs in a child inside
+//! the job's namespaces, which may have another /proc and no right to load a filter. The child
+//! shares the stepd's memory, so it can hand the work to a thread that was started earlier.
+
+use std::error::Error;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::ids::{JobId, Uid};
+use gpuguard_core::slurm::controller::JobReport;
+use gpuguard_core::slurm::extern_step::ExternStep;
+use gpuguard_core::slurm::recorder::{self, StartingJob};
+use gpuguard_core::store::Store;
+
+const PUBLISH_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a job has to start a step, which brings its name, before the controller is asked.
+const NAME_GRACE: Duration = Duration::from_secs(3);
+/// A wider job would have all its nodes ask at once.
+const MAX_NODES_ASKING_FOR_NAME: u32 = 16;
+
+pub struct Publisher {
+    go: Sender<()>,
+    done: Receiver<()>,
+}
+
+impl Publisher {
+    pub fn prepare(
+        store: &Store,
+        owner: Uid,
+        id: JobId,
+        nodes: u32,
+    ) -> Result<Self, Box<dyn Error>> {
+        let job = StartingJob::resolve(store, ExternStep::own()?, owner, JobReport::fetch);
+        let ((go, told_to_go), (tell_done, done)) = (channel(), channel());
+        crate::thread::spawn(move || {
+            if told_to_go.recv().is_err() {
+                return;
+            }
+            let _ = crate::harmless(|store| Ok(job.publish(store, Cgroup::all_of("self")?)?));
+            let _ = tell_done.send(());
+            // Afterwards, so that no job's start waits on the controller for a name.
+            if nodes <= MAX_NODES_ASKING_FOR_NAME {
+                std::thread::sleep(NAME_GRACE);
+                if let Err(error) =
+                    recorder::ask_for_missing_name(&Store::of_this_node(), owner, &id)
+                {
+                    tracing::debug!("job {id} stays without a name: {error}");
+                }
+            }
+        })?;
+        Ok(Self { go, done })
+    }
+
+    /// Waits, so that the record is there before the job's first step starts.
+    pub fn publish(self) -> crate::Outcome {
+        self.go.send(())?;
+        Ok(self.done.recv_timeout(PUBLISH_PATIENCE).map_err(|_| "the job's record is late")?)
+    }
+}
