@@ -59,7 +59,7 @@ fn check(node: &Node, jobs: &[(&str, &str, &str)]) -> Vec<String> {
 }
 
 fn untidy(_: Cell) -> Cluster {
-    let gres_conf = "# GPUs\n\nname=GPU  file = /dev/nvidia7   # the odd one\n\
+    let gres_conf = "# GPUs\n\nNAME=gpu  file = /dev/nvidia7   # the odd one\n\
         NodeName=other Name=gpu File=/dev/nvidia[0-7]\n\
         NodeName=gpu[01-04] Name=gpu \\\n   File=/dev/nvidia[0,2-3]\n\
         Name=gpu_mem Count=80 Flags=CountOnly\nINCLUDE more.conf\n";

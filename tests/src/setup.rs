@@ -57,7 +57,7 @@ impl Cluster {
         let constrain =
             if self.constrain_devices { "ConstrainDevices=yes" } else { "ConstrainDevices=no" };
         let mut script = "systemctl stop slurmd slurmctld; pkill -KILL -f '^slurmstepd: ' || true\n\
-            rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /run/slurm/conf /run/gpuguard/{jobs,inventory.json}\n\
+            rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /etc/default/slurmctld /run/slurm/conf /run/gpuguard/{jobs,inventory.json}\n\
             plain_machine\n"
             .to_owned();
         script += &write("/etc/slurm/slurm.conf", &self.slurm_conf());
