@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use gpuguard_core::gpu::variables::MASKS;
-use gpuguard_core::login::Placement;
+use gpuguard_core::login::{ADMITTED, Placement};
 use gpuguard_core::slurm::variables::{JOB_GPUS, JOB_ID, describes_a_job};
 
 #[derive(Debug, Default, PartialEq)]
@@ -41,7 +41,7 @@ impl Environment {
         if self.get(JOB_ID).is_some() {
             self.0.retain(|name, _| !name.to_str().is_some_and(describes_a_job));
         }
-        MASKS.iter().chain(&[JOB_GPUS]).for_each(|name| drop(self.take(name)));
+        MASKS.iter().chain(&[JOB_GPUS, ADMITTED]).for_each(|name| drop(self.take(name)));
         placement.variables.iter().for_each(|(name, value)| self.set(name, value));
     }
 }

@@ -2,3 +2,4 @@
 
 pub mod environment;
 pub mod keys;
+pub mod sftp;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use adopt_helper::keys::{self, KeySources, Login};
+use adopt_helper::sftp::internal_sftp_arguments;
 use gpuguard_core::account::Account;
 use gpuguard_core::error::Error;
 use gpuguard_core::login::Refusal;
@@ -97,14 +98,6 @@ fn ssh_command(
     Ok(shell)
 }
 
-/// sshd's built-in server is no program, so the separate one takes its place and its arguments.
-/// As in sshd, they are split at blanks and no shell sees them.
-fn internal_sftp_arguments(command: &OsStr) -> Option<Vec<OsString>> {
-    let mut words = command.as_bytes().split(|byte| b" \t".contains(byte)).map(OsStr::from_bytes);
-    words.next().filter(|&first| first == "internal-sftp")?;
-    Some(words.filter(|word| !word.is_empty()).map(OsStr::to_owned).collect())
-}
-
 fn sftp_server(settings: &Settings) -> Result<PathBuf, Refusal> {
     let usual =
         || SFTP_SERVERS.iter().map(Path::new).find(|path| path.exists()).map(Path::to_owned);
@@ -151,17 +144,4 @@ fn run_as_child(command: &mut Command) -> std::io::Result<ExitCode> {
     let status = child.wait()?;
     sys::die_like(status);
     Ok(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1).into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn internal_sftp_is_known_by_its_first_word() {
-        let split = |text: &str| internal_sftp_arguments(text.as_ref());
-        assert_eq!(split("internal-sftp "), Some(vec![]));
-        assert_eq!(split("internal-sftp  -u 027;x"), Some(vec!["-u".into(), "027;x".into()]));
-        assert_eq!(split("internal-sftpd"), None);
-    }
 }

@@ -120,3 +120,25 @@ display_as_inner!(JobId, Uid, Idx);
 pub fn comma_list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn a_device_number_is_read_back(major: u32, minor: u32) {
+            prop_assert_eq!(format!("{major}:{minor}").parse(), Ok(DeviceNumber { major, minor }));
+        }
+
+        #[test]
+        fn a_job_id_cannot_name_another_file(before in "[0-9]{0,3}", odd in "[/. \n]", after in "[0-9]{1,3}") {
+            prop_assert!(JobId::try_from([&*before, &odd, &after].concat()).is_err());
+            prop_assert!(JobId::try_from(before + &after).is_ok());
+        }
+    }
+}

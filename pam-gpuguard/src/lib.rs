@@ -13,16 +13,12 @@ mod options;
 use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::error::Error;
 use gpuguard_core::fence;
-use gpuguard_core::login::{OpenJob, Placement, Refusal};
+use gpuguard_core::login::{ADMITTED, OpenJob, Placement, Refusal};
 use gpuguard_core::settings::{NoJobPolicy, Settings};
 use pam::constants::PamResultCode::{self, PAM_IGNORE, PAM_SUCCESS};
 
 use handle::Handle;
 use options::Options;
-
-/// Says that the account phase admitted the user for a job, and passes on that line's options.
-/// The environment is all that comes back from sshd's child under keyboard-interactive.
-const ADMITTED: &str = "GPUGUARD_ADMITTED";
 
 type Phase = fn(&mut Handle<'_>, &Account, &Options) -> Result<PamResultCode, Refusal>;
 

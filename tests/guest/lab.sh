@@ -12,7 +12,7 @@ await() {
     local deadline=$((SECONDS + 90))
     until eval "$1"; do
         ((SECONDS < deadline)) || { echo "gave up waiting for: $1" >&2 && return 1; }
-        sleep 0.1
+        sleep 0.3
     done
 }
 

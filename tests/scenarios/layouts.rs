@@ -23,8 +23,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(mps_shares_a_card).on(|_| shared("mps", 100)).full_only(),
         scenario!(amd_gets_its_render_node_and_one_variable).on(amd),
         scenario!(run_in_job_has_no_prolog).on(run_in_job).only(|cell| cell.at_least("24.05")),
-        scenario!(each_part_of_a_heterogeneous_job_has_its_own).on(two_types).full_only(),
-        scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_types),
+        scenario!(each_part_of_a_heterogeneous_job_has_its_own).two_nodes().on(two_nodes),
+        scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_nodes),
         scenario!(an_edit_counts_only_once_slurmd_has_loaded_it),
     ];
     let rehearsal =
@@ -283,15 +283,20 @@ fn run_in_job_has_no_prolog(node: &Node) {
     node.wait_for("[ -z \"$(leftovers)\" ]");
 }
 
+/// Only the backfill scheduler starts a heterogeneous job, and only on separate nodes.
+fn two_nodes(cell: Cell) -> Cluster {
+    Cluster {
+        settings: "SchedulerParameters=batch_sched_delay=0,bf_interval=1".into(),
+        ..two_types(cell)
+    }
+}
+
 fn each_part_of_a_heterogeneous_job_has_its_own(node: &Node) {
-    let first: u32 = node
-        .start("alice", "--gres=gpu:big:1,gpu:small:1 : --gres=gpu:small:2")
-        .id
-        .parse()
-        .unwrap();
-    node.record(&(first + 1).to_string());
-    let gpus_of = |job: u32| node.ssh("alice", &format!("gpuguard-adopt --job {job} gpus")).quiet();
-    assert_eq!([gpus_of(first), gpus_of(first + 1)], ["0,4", "1,2"]);
+    let peer = node.peer.as_deref().unwrap();
+    let parts = "-w gpu01 --gres=gpu:big:1,gpu:small:1 : -w gpu02 --gres=gpu:small:2";
+    let first: u32 = node.start("alice", parts).id.parse().unwrap();
+    peer.record(&(first + 1).to_string());
+    assert_eq!([node.view("alice"), peer.view("alice")], ["0,4 cuda=0,1", "0,1 cuda=0,1"]);
 }
 
 fn a_job_on_two_nodes_has_each_nodes_own(node: &Node) {

@@ -22,6 +22,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(logins_need_no_controller).constrained_or_not(),
         scenario!(a_requeue_brings_the_new_gpus).constrained_or_not(),
         scenario!(shells_commands_and_file_transfers_work).both_modes().constrained_or_not(),
+        scenario!(internal_sftp_keeps_its_arguments).full_only(),
         scenario!(slurms_commands_work_from_the_login).constrained(),
         scenario!(slurms_other_denials_still_hold).constrained().on(|_| Cluster {
             gres: "gpu:8,nic:1".into(),
@@ -135,6 +136,8 @@ fn login_ends_with_job(node: &Node, end: fn(&str) -> String) {
 
 fn logins_need_no_controller(node: &Node) {
     start_bob_and_alice(node);
+    // Until the node registers again, a restarted controller hands out GPUs with no IDX.
+    node.taint();
     node.undo_later("systemctl start slurmctld; await 'scontrol ping >/dev/null'");
     node.root("systemctl stop slurmctld");
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
@@ -179,6 +182,17 @@ fn shells_commands_and_file_transfers_work(node: &Node) {
         "",
     );
     assert!(std::fs::read(directory.path().join("back")).unwrap() == content);
+}
+
+fn internal_sftp_keeps_its_arguments(node: &Node) {
+    node.start("alice", "--gres=gpu:1");
+    node.undo_later("reload_sshd");
+    node.edit(
+        "/etc/ssh/sshd_config",
+        "sed -i 's|^Subsystem.*|Subsystem sftp internal-sftp -d /run/lab|' $file; reload_sshd",
+    );
+    let sftp = Output::of(node.client("sftp").args(["-b", "-", "alice@node"]), b"@pwd\n");
+    assert_eq!(sftp.quiet(), "Remote working directory: /run/lab");
 }
 
 fn slurms_commands_work_from_the_login(node: &Node) {

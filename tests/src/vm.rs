@@ -84,7 +84,7 @@ impl Vm {
                 "socket,{}=127.0.0.1:{port}",
                 if number == 1 { "listen" } else { "connect" }
             ),
-            None => "hubport,hubid=0".to_owned(),
+            None => "user,restrict=on".to_owned(),
         };
         qemu.arg("-nic").arg(format!("{link},model=virtio-net-pci,mac=52:54:00:00:05:0{number}"));
         qemu

@@ -25,6 +25,10 @@ use crate::slurm::stepd::{self, Stepd, X11};
 use crate::store::Store;
 use crate::{slurm, sys};
 
+/// By this variable PAM's account phase tells the session phase that it admitted the user for a job,
+/// and passes on its options. Under keyboard-interactive, nothing else comes back from sshd's child.
+pub const ADMITTED: &str = "GPUGUARD_ADMITTED";
+
 /// A running job of the user's, whose supervisor has just answered.
 pub struct OpenJob {
     pub record: JobRecord,

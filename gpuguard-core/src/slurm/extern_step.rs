@@ -143,12 +143,6 @@ mod tests {
     }
 
     #[test]
-    fn the_socket_names_the_node_and_the_job() {
-        assert_eq!((step().node.as_str(), step().job), ("gpu_a", 7.into()));
-        assert_eq!(ExternStep::at("/spool/gpu01_7.4294967291".into(), 99), None);
-    }
-
-    #[test]
     fn logins_go_where_the_stepd_is_and_no_path_is_computed() {
         let v2 = step()
             .login_cgroups(Version::V2, Cgroup::parse_all("0::/x.scope/s2P5/step_extern/slurm"))
@@ -171,6 +165,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn the_socket_names_the_node_and_the_job(node in "[a-z0-9_.-]{1,12}", job: u32) {
+            let at = |step: u32| ExternStep::at(format!("/spool/{node}_{job}.{step}").into(), 99);
+            prop_assert_eq!(at(STEP_ID).map(|step| (step.node, step.job)), Some((node.clone(), job.into())));
+            prop_assert_eq!(at(STEP_ID - 1), None);
+        }
 
         #[test]
         fn a_forged_line_never_becomes_the_path(forged in "(0: 2 0 1 1 1 (41|42|43) /[a-z_ ]{1,9}|[ -~]{0,30})") {

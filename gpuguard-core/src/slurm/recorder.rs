@@ -9,13 +9,14 @@ use super::allocation::Allocation;
 use super::controller::JobReport;
 use super::extern_step::{ExternStep, own_devices_cgroups};
 use super::hostlist;
+use super::variables::learn_mig_uuids;
 use crate::account::Exemptions;
 use crate::cgroup::{Cgroup, Version};
 use crate::error::Result;
 use crate::fail;
 use crate::filter::{Filter, v1, v2};
 use crate::gpu::{Gpu, Inventory};
-use crate::ids::{IdxSet, JobId, Uid, comma_list};
+use crate::ids::{JobId, Uid, comma_list};
 use crate::record::{JobRecord, Step};
 use crate::store::{Handover, Store};
 
@@ -205,20 +206,6 @@ pub(super) fn logins_in(record: &JobRecord) -> Vec<u32> {
         .filter(|cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer"));
     let ours = record.cgroups.joined.iter().filter(|cgroup| own_devices_cgroups().contains(cgroup));
     tracking.chain(ours).flat_map(Cgroup::subtree).flat_map(|cgroup| cgroup.pids()).collect()
-}
-
-/// Slurm 22.05 tells MIG UUIDs only in `CUDA_VISIBLE_DEVICES`, one for each of `listed` in turn.
-/// A UUID is a label: a wrong one opens nothing.
-fn learn_mig_uuids(gpus: &mut [Gpu], listed: &IdxSet, visible: &str) {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-/".contains(&byte);
-    let is_uuid = |id: &str| id.starts_with("MIG-") && id.len() <= 96 && id.bytes().all(is_plain);
-    if visible.split(',').count() == listed.len() {
-        for (idx, id) in listed.iter().zip(visible.split(',')).filter(|(_, id)| is_uuid(id)) {
-            if let Some(gpu) = gpus.iter_mut().find(|gpu| gpu.idx == *idx && gpu.mig) {
-                gpu.uuid.get_or_insert_with(|| id.to_owned());
-            }
-        }
-    }
 }
 
 fn step_name(step: u32) -> String {

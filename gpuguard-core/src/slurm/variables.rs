@@ -1,7 +1,7 @@
-//! Slurm's variables in a login.
+//! Slurm's variables: those that a login gets, and those that it learns from.
 
 use crate::gpu::Gpu;
-use crate::ids::{JobId, comma_list};
+use crate::ids::{IdxSet, JobId, comma_list};
 
 pub const JOB_ID: &str = "SLURM_JOB_ID";
 pub const JOB_GPUS: &str = "SLURM_JOB_GPUS";
@@ -27,4 +27,42 @@ pub fn describes_a_job(name: &str) -> bool {
         "SLURM_TIME_FORMAT",
     ];
     (name.starts_with("SLURM_") || name.starts_with("SLURMD_")) && !SETTINGS.contains(&name)
+}
+
+/// Slurm 22.05 tells MIG UUIDs only in `CUDA_VISIBLE_DEVICES`, one for each of `listed` in turn.
+/// A UUID is a label: a wrong one opens nothing.
+pub fn learn_mig_uuids(gpus: &mut [Gpu], listed: &IdxSet, visible: &str) {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-/".contains(&byte);
+    let is_uuid = |id: &str| id.starts_with("MIG-") && id.len() <= 96 && id.bytes().all(is_plain);
+    if visible.split(',').count() == listed.len() {
+        for (idx, id) in listed.iter().zip(visible.split(',')).filter(|(_, id)| is_uuid(id)) {
+            if let Some(gpu) = gpus.iter_mut().find(|gpu| gpu.idx == *idx && gpu.mig) {
+                gpu.uuid.get_or_insert_with(|| id.to_owned());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fixtures::nvidia;
+    use crate::ids::Idx;
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn only_a_plain_uuid_in_its_own_place_is_learned(uuid in "MIG-[0-9a-f-]{1,36}", odd in "(MIG-)?[ \n$;]{1,3}") {
+            let learned = |visible: String| {
+                let mut gpus = [2, 5].map(|idx| Gpu { mig: true, ..nvidia(idx, 0) });
+                learn_mig_uuids(&mut gpus, &[Idx(2), Idx(5)].into(), &visible);
+                gpus.map(|gpu| gpu.uuid)
+            };
+            prop_assert_eq!(learned(format!("{odd},{uuid}")), [None, Some(uuid.clone())]);
+            prop_assert_eq!(learned(uuid), [None, None]);
+        }
+    }
 }

@@ -1,0 +1,31 @@
+//! sshd's built-in sftp server is no program, so under ForceCommand the separate one stands in.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+/// The server's arguments, if `command` asks for the built-in one. They are split at blanks, and
+/// no shell sees them.
+pub fn internal_sftp_arguments(command: &OsStr) -> Option<Vec<OsString>> {
+    let mut words = command.as_bytes().split(|byte| b" \t".contains(byte)).map(OsStr::from_bytes);
+    words.next().filter(|&first| first == "internal-sftp")?;
+    Some(words.filter(|word| !word.is_empty()).map(OsStr::to_owned).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn it_is_known_by_its_first_word(words in prop::collection::vec("[!-~]{1,8}", 0..4), gap in "[ \t]{1,2}") {
+            let split = |first: &str| internal_sftp_arguments(format!("{first}{gap}{}", words.join(&gap)).as_ref());
+            prop_assert_eq!(split("internal-sftp"), Some(words.iter().map(Into::into).collect()));
+            prop_assert_eq!(split("internal-sftpd"), None);
+        }
+    }
+}
