@@ -136,13 +136,13 @@ fn a_site_can_extend_it_and_take_it_down(node: &Node) {
 }
 
 fn a_user_with_no_job_can_be_admitted(node: &Node) {
+    node.undo_later("gpuguard fence up");
     node.ssh("carol", "gpus").refused("you have no running job");
     node.set_settings("no_job = 'admit'");
     assert_eq!(node.view("carol"), "none cuda=");
     node.start("alice", "--gres=gpu:1");
     assert_eq!(node.view("alice"), "0 cuda=0");
 
-    node.undo_later("gpuguard fence up");
     node.root("gpuguard fence down");
     node.ssh("carol", "gpus").refused("cannot keep GPUs from a login outside a job");
 }

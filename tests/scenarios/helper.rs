@@ -121,9 +121,12 @@ fn a_job_name_stays_text(node: &Node) {
         node.user("alice", &format!("gpuguard-adopt --job {} true", quote(&format!("not {name}"))));
     refusal.refused(r#"not a\"b\n\u{1b}[2Jgpuguard: forged $(touch"#);
     assert_eq!(refusal.stderr.lines().count(), 1);
-    let logged = node.root("await 'journalctl -q -n 30 | grep -q forged'; journalctl -q -a -o cat -n 30 -t gpuguard-adopt; [ ! -e /run/lab/out/ran ]");
+    let logged = node.root("await 'journalctl -q -n 1 -t gpuguard-adopt | grep -q forged'; journalctl -q -a -o cat -n 1 -t gpuguard-adopt; [ ! -e /run/lab/out/ran ]");
     assert!(
-        !logged.contains('\x1b') && logged.lines().all(|line| line.starts_with("outcome=")),
+        !logged.contains('\x1b')
+            && logged.starts_with("outcome=refused")
+            && logged.contains("forged")
+            && !logged.contains('\n'),
         "{logged}"
     );
 }

@@ -54,10 +54,16 @@ impl Output {
     /// Asserts that nothing ran, and that gpuguard said one line that has `words` in it.
     #[track_caller]
     pub fn refused(&self, words: &str) {
+        // When PAM's session phase fails, sshd itself prints PAM's messages as output, and exits 254.
+        let (messages, other) = if self.status == 254 {
+            (&self.stdout, &self.stderr)
+        } else {
+            (&self.stderr, &self.stdout)
+        };
         let said: Vec<&str> =
-            self.stderr.lines().filter(|line| line.starts_with("gpuguard: ")).collect();
+            messages.lines().filter(|line| line.starts_with("gpuguard: ")).collect();
         let is_refusal = self.status != 0
-            && self.stdout.is_empty()
+            && other.is_empty()
             && matches!(said[..], [line] if line.contains(words));
         assert!(is_refusal, "expected a refusal with {words:?}: {self:?}");
     }
