@@ -71,19 +71,26 @@ plain_machine() {
     systemd-tmpfiles --create /etc/tmpfiles.d/lab.conf
 }
 
-# The device programs that gpuguard has attached inside Slurm's cgroups, or that linger unattached.
+# The ids of gpuguard's device programs, apart from those of the fence.
 job_filters() {
-    local all fence
-    all=$(bpftool prog show 2>/dev/null | grep -c ' name gpuguard ' || true)
-    fence=$(bpftool cgroup tree 2>/dev/null | awk '/^\// { job = /slurmstepd/ } !job && / gpuguard/' | wc -l)
-    echo $((all - fence))
+    bpftool prog show 2>/dev/null | awk -F: '/ name gpuguard / { print $1 }' |
+        grep -vxFf <(bpftool cgroup tree 2>/dev/null | awk '/^\// { job = /slurmstepd/ } !job && / gpuguard/ { print $1 }') || true
 }
 
 # Whatever a job or gpuguard has left behind.
 leftovers() {
     find /run/gpuguard/jobs /run/gpuguard/private -mindepth 1 ! -name '*.lock' 2>/dev/null
     find /sys/fs/cgroup -type d \( -name 'job_*' -o -name 'step_*' \) -prune -print 2>/dev/null
-    [ "$(job_filters)" = 0 ] || echo "a BPF program"
+    job_filters | sed 's/^/a BPF program, id /'
+}
+
+# What earlier scenarios left is not this one's. The check names what it finds.
+note_leftovers() {
+    leftovers >/var/tmp/leftovers
+}
+
+await_no_new_leftovers() {
+    await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' || { cat /var/tmp/new-leftovers >&2 && return 1; }
 }
 
 # Returns once sshd is listening with its new configuration.

@@ -271,6 +271,7 @@ fn run_in_job(_: Cell) -> Cluster {
 }
 
 fn run_in_job_has_no_prolog(node: &Node) {
+    node.root("note_leftovers");
     check(
         node,
         &[
@@ -280,7 +281,7 @@ fn run_in_job_has_no_prolog(node: &Node) {
         ],
     );
     node.end_jobs();
-    node.wait_for("[ -z \"$(leftovers)\" ]");
+    node.root("await_no_new_leftovers");
 }
 
 /// Only the backfill scheduler starts a heterogeneous job, and only on separate nodes.

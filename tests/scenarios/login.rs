@@ -119,6 +119,7 @@ fn the_time_limit_does_too(node: &Node) {
 }
 
 fn login_ends_with_job(node: &Node, end: fn(&str) -> String) {
+    node.root("note_leftovers");
     let job = node.start("alice", "--gres=gpu:2 -t 30");
     let mut login = node.ssh_in_background(
         "alice",
@@ -131,7 +132,7 @@ fn login_ends_with_job(node: &Node, end: fn(&str) -> String) {
     node.root(&format!("{}; await no_jobs", end(&job.id)));
     assert!(!login.wait().unwrap().success());
     node.root("! pgrep -fx 'sleep 700[12]'");
-    node.wait_for("[ -z \"$(leftovers)\" ]");
+    node.root("await_no_new_leftovers");
 }
 
 fn logins_need_no_controller(node: &Node) {

@@ -112,6 +112,7 @@ fn a_slurmd_restart_keeps_them(node: &Node) {
 }
 
 fn a_job_from_before_the_plugin_gets_one(node: &Node) {
+    node.root("note_leftovers");
     let [bob, alice] = crate::login::start_bob_and_alice(node);
     node.ssh("alice", "gpus").refused("you have no running job");
     node.taint();
@@ -128,7 +129,7 @@ fn a_job_from_before_the_plugin_gets_one(node: &Node) {
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
     // Their slurmstepd has no plugin, so the epilog does the cleaning.
     node.end_jobs();
-    node.wait_for("[ -z \"$(leftovers)\" ]");
+    node.root("await_no_new_leftovers");
 }
 
 fn learning_the_gpus_keeps_slurmds_own_limits(node: &Node) {

@@ -10,6 +10,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn a_thousand_adoptions(node: &Node) {
+    node.root("note_leftovers");
     let script = std::fs::read_to_string(repository().join("tests/guest/soak")).unwrap();
     node.root(&script);
 
@@ -36,5 +37,5 @@ fn a_thousand_adoptions(node: &Node) {
 
     node.end_jobs();
     node.root("! pgrep -fx 'sleep 7004'");
-    node.wait_for("[ -z \"$(leftovers)\" ]");
+    node.root("await_no_new_leftovers");
 }
