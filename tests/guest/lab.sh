@@ -87,9 +87,15 @@ leftovers() {
 # What earlier scenarios left is not this one's. The check names what it finds.
 note_leftovers() {
     leftovers >/var/tmp/leftovers
+    dmesg -C
 }
 
 await_no_new_leftovers() {
+    # slurmstepd can crash as it ends a job with an adopted process (docs/testing.md), and then leaves
+    # its own cgroups. They can be removed only if they are empty, and our filter must go with them.
+    if dmesg | grep -q 'slurmstepd.*segfault at 0 ip 0000000000000000'; then
+        remove_job_cgroups
+    fi
     await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' || { cat /var/tmp/new-leftovers >&2 && return 1; }
 }
 
