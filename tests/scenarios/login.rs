@@ -208,9 +208,18 @@ fn slurms_commands_work_from_the_login(node: &Node) {
 }
 
 fn slurms_other_denials_still_hold(node: &Node) {
-    node.start_all([("bob", "--gres=gpu:1,nic:1"), ("alice", "--gres=gpu:1")]);
+    let [bob, _] = node.start_all([("bob", "--gres=gpu:1,nic:1"), ("alice", "--gres=gpu:1")]);
     let probe = "echo $(gpus) $([ -r /dev/lab-nic ] && echo nic)";
     // A later step makes Slurm attach its program to the job again.
     node.ssh("alice", "srun --overlap true").ok();
     assert_eq!([node.ssh("bob", probe).quiet(), node.ssh("alice", probe).quiet()], ["0 nic", "1"]);
+
+    // A killed slurmstepd leaves its cgroups, with their filters, to the job's next run.
+    let (id, stepd) = (&bob.id, &node.record(&bob.id)["supervisor"]["pid"]);
+    node.undo_later("scancel -p gpu; await no_jobs; remove_job_cgroups");
+    node.root(&format!(
+        "kill -KILL {stepd}; scontrol requeuehold {id}; await '[ $(squeue -h -j {id} -o %t) = PD ]'; rm /run/lab/out/{id}
+         scontrol update job={id} StartTime=now Gres=gpu:1; scontrol release {id}; await '[ -s /run/lab/out/{id} ]'"
+    ));
+    assert_eq!(node.ssh("bob", probe).quiet(), "0");
 }

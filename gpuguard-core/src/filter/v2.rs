@@ -1,5 +1,6 @@
 //! Enforcement on cgroup v2, by a BPF program that lives as long as its cgroup.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,19 +20,42 @@ pub fn apply(cgroup: &Cgroup, filter: &Filter, exempt: &Exemptions) -> Result<()
     let program = load(&code).cannot("load the device filter")?;
     with_directory(cgroup, "attach the device filter to", |directory| {
         let earlier = ours(directory)?;
-        // A cgroup's first program hides those that an ancestor attached as overridable, as Slurm
-        // does. Attaching them here too, and first, means that ours can only narrow.
-        if bpf::attached(directory.as_fd())?.is_empty() {
-            let mut inherited = bpf::effective(directory.as_fd())?;
-            inherited.sort_unstable();
-            inherited.dedup();
-            let inherited: Vec<OwnedFd> =
-                inherited.into_iter().map(bpf::open).collect::<io::Result<_>>()?;
-            inherited.iter().try_for_each(|other| bpf::attach(directory.as_fd(), other.as_fd()))?;
-        }
         bpf::attach(directory.as_fd(), program.as_fd())?;
         earlier.iter().try_for_each(|old| bpf::detach(directory.as_fd(), old.as_fd()))
     })
+}
+
+/// A cgroup's first program hides those that an ancestor attached as overridable, as Slurm does.
+/// Attaching them to `cgroup` too, before ours, means that ours can only narrow.
+///
+/// A job whose slurmstepd died leaves its cgroup to the next with that id, so older copies go.
+pub fn keep_inherited(cgroup: &Cgroup) -> Result<()> {
+    with_directory(cgroup, "keep the inherited device filters of", |directory| {
+        let inherited = binding(&File::open(cgroup.directory().join(".."))?)?;
+        let attached = bpf::attached(directory.as_fd())?;
+        let mut names = Vec::new();
+        for (id, program) in &inherited {
+            names.push(bpf::name(program.as_fd())?);
+            if !attached.contains(id) {
+                bpf::attach(directory.as_fd(), program.as_fd())?;
+            }
+        }
+        for id in attached.into_iter().filter(|id| !inherited.contains_key(id)) {
+            let program = bpf::open(id)?;
+            if names.contains(&bpf::name(program.as_fd())?) {
+                bpf::detach(directory.as_fd(), program.as_fd())?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Each step that starts replaces the job's program, perhaps between our listing and opening it.
+fn binding(directory: &File) -> io::Result<BTreeMap<u32, OwnedFd>> {
+    let open_all = || -> io::Result<_> {
+        bpf::effective(directory.as_fd())?.into_iter().map(|id| Ok((id, bpf::open(id)?))).collect()
+    };
+    open_all().or_else(|_| open_all()).or_else(|_| open_all())
 }
 
 pub fn lift(cgroup: &Cgroup) -> Result<()> {

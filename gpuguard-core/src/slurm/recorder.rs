@@ -73,7 +73,10 @@ impl StartingJob {
             all.find(|cgroup| version == Version::V2 || cgroup.has_controller("devices")),
         ) {
             (_, None) => fail!("the devices controller of cgroup v1 is not mounted"),
-            (Version::V2, Some(cgroup)) => v2::apply(cgroup, &filter, &Exemptions::default())?,
+            (Version::V2, Some(cgroup)) => {
+                v2::keep_inherited(cgroup)?;
+                v2::apply(cgroup, &filter, &Exemptions::default())?;
+            }
             (Version::V1, Some(cgroup)) => {
                 if *cgroup == step.own_devices_cgroup() {
                     cgroup.create()?;
