@@ -6,6 +6,7 @@
 // The entry points and the `Plugin` trait are unsafe by their nature.
 #![allow(unsafe_code)]
 
+mod late_watchers;
 mod publisher;
 mod reload;
 mod thread;
@@ -85,7 +86,10 @@ unsafe impl Plugin for Recorder {
             if spank.context()? == Context::Remote {
                 let (owner, job) = job_of(spank)?;
                 match spank.job_stepid()? {
-                    extern_step::STEP_ID => recorder::job_ended(store, owner, &job)?,
+                    extern_step::STEP_ID => {
+                        late_watchers::let_them_report(SLURM_VERSION);
+                        recorder::job_ended(store, owner, &job)?;
+                    }
                     step => recorder::step_ended(store, owner, &job, step)?,
                 }
             }

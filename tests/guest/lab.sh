@@ -99,6 +99,11 @@ await_no_new_leftovers() {
     await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' || { cat /var/tmp/new-leftovers >&2 && return 1; }
 }
 
+# slurmstepd sleeps between its looks at an adopted process, in system call 230.
+await_no_watchers() {
+    await "! pgrep -f '^slurmstepd: .*extern' | xargs -I PID sh -c 'cat /proc/PID/task/*/syscall' | grep -q '^230 '"
+}
+
 # Returns once sshd is listening with its new configuration.
 reload_sshd() {
     systemctl reset-failed ssh

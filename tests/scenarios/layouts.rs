@@ -280,6 +280,8 @@ fn run_in_job_has_no_prolog(node: &Node) {
             ("carol", "", "none cuda="),
         ],
     );
+    // Here the crash that docs/testing.md describes would leave the job completing for good.
+    node.root("await_no_watchers");
     node.end_jobs();
     node.root("await_no_new_leftovers");
 }

@@ -164,7 +164,20 @@ pub fn ask_for_missing_name(store: &Store, owner: Uid, job: &JobId) -> Result<()
 }
 
 /// Called when the extern step exits, and again by the epilog in case that step was killed.
+///
+/// Meanwhile another thread of slurmstepd ends X11 forwarding, and for a moment gives the whole
+/// process the user's effective id. What fails then is done again.
 pub fn job_ended(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
+    for _ in 0..20 {
+        if forget(store, owner, job).is_ok() {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    forget(store, owner, job)
+}
+
+fn forget(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
     if let Ok(Some(record)) = store.job(owner, job) {
         end_logins(&record);
     }

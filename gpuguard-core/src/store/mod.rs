@@ -212,9 +212,10 @@ impl OwnersRecords<'_> {
                 remove(&directory.path().join(name))?;
             }
         }
-        // Fails, as it should, while the owner has other jobs.
-        let _ = std::fs::remove_dir(directory.path());
-        Ok(())
+        match std::fs::remove_dir(directory.path()) {
+            Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            removed => removed.cannot_at("remove", directory.path()),
+        }
     }
 }
 
