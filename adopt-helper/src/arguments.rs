@@ -3,16 +3,17 @@
 
 use std::ffi::OsString;
 
+use gpuguard_core::login::selector::{MAX_BYTES as MAX_JOB_BYTES, means_outside_jobs};
 use lexopt::Arg::{Long, Short, Value};
 use lexopt::ValueExt;
 
-const MAX_JOB_BYTES: usize = 1024;
 const HELP: &str = "\
 Usage: gpuguard-adopt                     as sshd's ForceCommand
        gpuguard-adopt --job JOB [-- COMMAND...]
 
 Enters one of your jobs on this node, where only that job's GPUs can be opened,
-and runs your shell or COMMAND there.";
+and runs your shell or COMMAND there. JOB is an id, such as 42, 42_3 or 42+1, or
+a job's name. JOB.STEP narrows the GPU variables to those of one step.";
 
 #[derive(Debug, PartialEq)]
 pub enum Request {
@@ -50,6 +51,9 @@ pub fn parse(arguments: impl Iterator<Item = OsString>) -> Result<Parsed, lexopt
     match job {
         Some(job) if job.len() > MAX_JOB_BYTES => {
             Err(format!("--job takes at most {MAX_JOB_BYTES} bytes").into())
+        }
+        Some(job) if job.to_str().is_some_and(means_outside_jobs) => {
+            Err("a shell cannot leave its job, so `none` is only for a new ssh login".into())
         }
         Some(job) => Ok(Parsed::Run(Request::ByHand { job: job.string()?, command })),
         None if command.is_empty() => Ok(Parsed::Run(Request::SshLogin)),

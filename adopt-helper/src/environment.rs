@@ -5,8 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use gpuguard_core::gpu::variables::MASKS;
-use gpuguard_core::login::{ADMITTED, Placement};
+use gpuguard_core::login::{ADMITTED, selector};
 use gpuguard_core::slurm::variables::{JOB_GPUS, JOB_ID, describes_a_job};
+
+pub const ORIGINAL_COMMAND: &str = "SSH_ORIGINAL_COMMAND";
+pub const AUTH_INFO: &str = "SSH_USER_AUTH";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Environment(pub BTreeMap<OsString, OsString>);
@@ -28,6 +31,11 @@ impl Environment {
         self.0.get(OsStr::new(name)).map(OsString::as_os_str)
     }
 
+    /// The variable as text, unless it is empty.
+    pub fn text(&self, name: &str) -> Option<String> {
+        Some(self.get(name)?.to_string_lossy().into_owned()).filter(|text| !text.trim().is_empty())
+    }
+
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.0.insert(name.into(), value.into());
     }
@@ -37,12 +45,15 @@ impl Environment {
     }
 
     /// Replaces whatever spoke of GPUs, or of the job that the caller came from.
-    pub fn describe(&mut self, placement: &Placement) {
+    pub fn describe(&mut self, variables: &[(&'static str, String)]) {
         if self.get(JOB_ID).is_some() {
             self.0.retain(|name, _| !name.to_str().is_some_and(describes_a_job));
         }
-        MASKS.iter().chain(&[JOB_GPUS, ADMITTED]).for_each(|name| drop(self.take(name)));
-        placement.variables.iter().for_each(|(name, value)| self.set(name, value));
+        MASKS
+            .iter()
+            .chain(&[JOB_GPUS, ADMITTED, selector::VARIABLE])
+            .for_each(|name| drop(self.take(name)));
+        variables.iter().for_each(|(name, value)| self.set(name, value));
     }
 }
 
@@ -58,8 +69,7 @@ mod tests {
         let mut environment = Environment::parse(
             b"SLURM_JOB_ID=1\0SLURM_PROCID=3\0SLURM_CONF=/c\0ROCR_VISIBLE_DEVICES=5\0A=b\0",
         );
-        let variables = vec![("SLURM_JOB_ID", "2".into())];
-        environment.describe(&Placement { job: None, gpus: Vec::new(), variables, notice: None });
+        environment.describe(&[("SLURM_JOB_ID", "2".into())]);
         assert_eq!(environment, Environment::parse(b"SLURM_JOB_ID=2\0SLURM_CONF=/c\0A=b\0"));
     }
 

@@ -2,14 +2,17 @@
 
 mod agent;
 mod arguments;
+mod motd;
 mod privileged;
 mod session;
 #[allow(unsafe_code)]
 mod sys;
+mod user_rc;
 
 use std::io::Write;
 use std::process::ExitCode;
 
+use gpuguard_core::login::Visitor;
 use gpuguard_core::sys::syslog;
 
 use arguments::Parsed;
@@ -18,9 +21,9 @@ use privileged::give_up_root;
 fn main() -> ExitCode {
     syslog::set_name(c"gpuguard-adopt");
     gpuguard_core::log::install(syslog::write);
-    let mut user = format!("uid {}", sys::real_uid()).into();
+    let mut visitor = Visitor { user: format!("uid {}", sys::real_uid()).into(), source: None };
     let outcome = match arguments::parse(std::env::args_os().skip(1)) {
-        Ok(Parsed::Run(request)) => privileged::enter(&request, &mut user)
+        Ok(Parsed::Run(request)) => privileged::enter(&request, &mut visitor)
             .and_then(|entered| session::run(&request, entered)),
         Ok(Parsed::Print(text)) => give_up_root().map(|()| tell(std::io::stdout(), text, 0)),
         Ok(Parsed::HoldAgent { login }) => give_up_root().map(|()| {
@@ -37,7 +40,7 @@ fn main() -> ExitCode {
         }),
     };
     outcome.unwrap_or_else(|refusal| {
-        refusal.log(&user);
+        visitor.refused(&refusal);
         tell(std::io::stderr(), &refusal.sentence(), 1)
     })
 }

@@ -3,8 +3,8 @@
 //! Nothing here interprets the user's data. What must be read before the job's /tmp hides it is
 //! opened with the user's rights, and is parsed only after root is gone.
 
-use std::ffi::OsString;
 use std::fs::OpenOptions;
+use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
@@ -13,9 +13,12 @@ use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::error::{Context, Error};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::ids::{DeviceNumber, Uid};
-use gpuguard_core::login::{Namespaces, OpenJob, Placement, Refusal};
-use gpuguard_core::settings::{NoJobPolicy, Settings};
+use gpuguard_core::login::{
+    Connection, Hints, Namespaces, Placement, Refusal, Visitor, choose, selector,
+};
+use gpuguard_core::settings::Settings;
 use gpuguard_core::slurm::stepd::X11;
+use gpuguard_core::slurm::variables::JOB_ID;
 use gpuguard_core::store::Store;
 use gpuguard_core::sys::process::{open_descriptors, set_uids};
 use gpuguard_core::trusted::read_at_most;
@@ -23,7 +26,7 @@ use gpuguard_core::trusted::read_at_most;
 use crate::agent::AgentSocket;
 use crate::arguments::Request;
 use crate::sys;
-use adopt_helper::environment::Environment;
+use adopt_helper::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 
 /// sshd's name for the file. If it is missing, a client's own `SSH_USER_AUTH` could get through.
 const AUTH_INFO_PREFIX: &[u8] = b"/tmp/sshauth.";
@@ -49,16 +52,17 @@ pub struct Carried {
 
 #[derive(Default)]
 pub struct Place {
-    /// `None` for an exempt account, which is left where it is.
+    /// `None` for an exempt account and in audit mode, where the login is left as it is.
     pub placement: Option<Placement>,
+    pub greeting: Option<String>,
     pub x11: Option<X11>,
     pub namespaces: Namespaces,
 }
 
-/// Root is given up for good on every way out. `user` is set to the caller's name for the log.
-pub fn enter(request: &Request, user: &mut OsString) -> Result<Entered, Refusal> {
+/// Root is given up for good on every way out. `visitor` is filled in for the log.
+pub fn enter(request: &Request, visitor: &mut Visitor) -> Result<Entered, Refusal> {
     let caller = sys::real_uid();
-    let entered = enter_as_root(request, caller, user);
+    let entered = enter_as_root(request, caller, visitor);
     become_for_good(caller).and(entered)
 }
 
@@ -74,12 +78,19 @@ fn become_for_good(caller: Uid) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn enter_as_root(request: &Request, caller: Uid, user: &mut OsString) -> Result<Entered, Refusal> {
+fn enter_as_root(
+    request: &Request,
+    caller: Uid,
+    visitor: &mut Visitor,
+) -> Result<Entered, Refusal> {
     // With root's real uid too, the caller can no longer signal this process.
     become_root()?;
     let environment = start_clean().map_err(Refusal::Broken)?;
     let account = Account::by_uid(caller).map_err(Refusal::Broken)?;
-    user.clone_from(&account.name);
+    visitor.user.clone_from(&account.name);
+    let connection =
+        environment.text(Connection::VARIABLE).filter(|_| *request == Request::SshLogin);
+    visitor.source = connection.and_then(|text| Some(Connection::parse(&text)?.from.ip()));
     let settings = Settings::load().map_err(Refusal::Broken)?;
 
     set_uids(caller, caller, Uid::ROOT).cannot("act as the user").map_err(Refusal::Broken)?;
@@ -88,11 +99,23 @@ fn enter_as_root(request: &Request, caller: Uid, user: &mut OsString) -> Result<
     let carried = carried?;
 
     let parents_stack_limit = sys::parents_stack_limit();
+    let (asked, calling_job) = (environment.text(selector::VARIABLE), environment.text(JOB_ID));
+    let hints =
+        Hints { wanted: asked.as_deref(), calling_job: calling_job.as_deref(), connection: None };
     let place = match request {
-        Request::SshLogin if Exemptions::cover(&account, &settings) => Place::default(),
-        Request::SshLogin => confine(&account, None, &settings)?,
-        Request::ByHand { job, .. } => confine(&account, Some(job), &settings)?,
+        Request::SshLogin if settings.audit || Exemptions::cover(&account, &settings) => {
+            Place::default()
+        }
+        Request::SshLogin => {
+            let greets =
+                environment.get(ORIGINAL_COMMAND).is_none() && std::io::stderr().is_terminal();
+            confine(&account, hints, &settings, greets)?
+        }
+        Request::ByHand { job, .. } => {
+            confine(&account, Hints { wanted: Some(job), ..hints }, &settings, false)?
+        }
     };
+    place.placement.iter().for_each(|placement| visitor.admitted(placement));
     Ok(Entered { account, settings, environment, carried, place, parents_stack_limit })
 }
 
@@ -116,7 +139,7 @@ fn start_clean() -> Result<Environment, Error> {
 /// Runs with the user's rights, since the user names these paths.
 fn carry(request: &Request, environment: &Environment) -> Result<Carried, Refusal> {
     let auth_info = || {
-        let path = environment.get("SSH_USER_AUTH")?;
+        let path = environment.get(AUTH_INFO)?;
         path.as_encoded_bytes()
             .strip_prefix(AUTH_INFO_PREFIX)
             .filter(|rest| !rest.contains(&b'/'))?;
@@ -133,27 +156,21 @@ fn carry(request: &Request, environment: &Environment) -> Result<Carried, Refusa
     Ok(Carried { auth_info, agent, directory: std::env::current_dir().ok() })
 }
 
-fn confine(account: &Account, wanted: Option<&str>, settings: &Settings) -> Result<Place, Refusal> {
+fn confine(
+    account: &Account,
+    hints: Hints<'_>,
+    settings: &Settings,
+    greets: bool,
+) -> Result<Place, Refusal> {
     refuse_gpus_on_standard_descriptors()?;
-    let place = match OpenJob::find(account.uid, wanted, settings.stepd_timeout()) {
-        Ok(mut job) => Place {
-            placement: Some(job.adopt(settings)?),
-            x11: job.x11()?,
-            namespaces: job.enter_namespaces()?,
-        },
-        Err(refusal)
-            if refusal.means_no_job()
-                && wanted.is_none()
-                && settings.no_job == NoJobPolicy::Admit =>
-        {
-            Place {
-                placement: Some(Placement::outside_jobs(account, settings)?),
-                ..Place::default()
-            }
-        }
-        Err(refusal) => return Err(refusal),
-    };
-    place.placement.iter().for_each(|placement| placement.log(account));
+    let mut choice = choose(account, hints, settings)?;
+    let placement = choice.enter(account, settings)?;
+    let greeting = greets.then(|| placement.greeting(account.uid, true)).flatten();
+    let mut place = Place { placement: Some(placement), greeting, ..Place::default() };
+    if let Some(mut job) = choice.job {
+        place.x11 = job.x11()?;
+        place.namespaces = job.enter_namespaces()?;
+    }
     Ok(place)
 }
 

@@ -7,20 +7,20 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+use adopt_helper::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use adopt_helper::keys::{self, KeySources, Login};
-use adopt_helper::sftp::internal_sftp_arguments;
+use adopt_helper::sftp::{internal_sftp_arguments, is_sftp};
 use gpuguard_core::account::Account;
 use gpuguard_core::error::Error;
 use gpuguard_core::login::Refusal;
 use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::variables::JOB_ID;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::arguments::Request;
 use crate::privileged::{Entered, Place};
-use crate::sys;
-use adopt_helper::environment::Environment;
+use crate::{motd, sys, user_rc};
 
-const ORIGINAL_COMMAND: &str = "SSH_ORIGINAL_COMMAND";
 const SFTP_SERVERS: [&str; 3] = [
     "/usr/lib/openssh/sftp-server",
     "/usr/libexec/openssh/sftp-server",
@@ -28,6 +28,13 @@ const SFTP_SERVERS: [&str; 3] = [
 ];
 /// What the kernel cuts the stack limit down to when it starts a setuid program.
 const SETUID_STACK_LIMIT: u64 = 8 << 20;
+
+struct Start {
+    command: Command,
+    /// sshd leaves these two out under any ForceCommand.
+    shows_motd: bool,
+    runs_user_rc: bool,
+}
 
 pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
     let Entered { account, settings, mut environment, carried, place, parents_stack_limit } =
@@ -39,17 +46,23 @@ pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
             .chain([&account.home])
             .any(|path| std::env::set_current_dir(path).is_ok());
     }
-    let mut command = match request {
+    let Start { mut command, shows_motd, runs_user_rc } = match request {
         Request::SshLogin => {
             let auth_info = carried.auth_info.unwrap_or_default();
-            ssh_command(&auth_info, &account, &settings, &mut environment)?
+            ssh_start(&auth_info, &account, &settings, &mut environment)?
         }
-        Request::ByHand { command, .. } => match command.split_first() {
-            Some((program, arguments)) => with_arguments(Command::new(program), arguments),
-            None => Command::new(&account.shell),
-        },
+        Request::ByHand { command, .. } => {
+            let command = match command.split_first() {
+                Some((program, arguments)) => with_arguments(Command::new(program), arguments),
+                None => Command::new(&account.shell),
+            };
+            Start { command, shows_motd: false, runs_user_rc: false }
+        }
     };
-
+    if shows_motd {
+        motd::show(&account.home);
+    }
+    let forwards_x11 = environment.get("DISPLAY").is_some();
     describe(&place, &mut environment);
     match carried.agent.map(|agent| agent.bridge_if_hidden()) {
         Some(Ok(Some(path))) => environment.set("SSH_AUTH_SOCK", path),
@@ -57,6 +70,9 @@ pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
         _ => {}
     }
     restore_stack_limit(parents_stack_limit);
+    if runs_user_rc {
+        user_rc::run(&account, &environment, forwards_x11);
+    }
     command.env_clear().envs(environment.0);
     let error = if place.namespaces.pid {
         match run_as_child(&mut command) {
@@ -70,32 +86,42 @@ pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
 }
 
 /// A key's own command comes before the client's, as it would without ForceCommand.
-fn ssh_command(
+fn ssh_start(
     auth_info: &[u8],
     account: &Account,
     settings: &Settings,
     environment: &mut Environment,
-) -> Result<Command, Refusal> {
+) -> Result<Start, Refusal> {
     let login = Login { name: &account.name, uid: account.uid.0, home: &account.home };
     let sources = KeySources {
         authorized_keys_files: &settings.authorized_keys_files,
         trusted_user_ca_keys: settings.trusted_user_ca_keys.as_deref(),
         authorized_principals_file: settings.authorized_principals_file.as_deref(),
     };
-    let forced = keys::forced_command(auth_info, &login, &sources)
+    let key = keys::restrictions(auth_info, &login, &sources)
         .map_err(|error| Refusal::Request(error.to_string()))?;
-    let mut shell = Command::new(&account.shell);
+    // Both were only for us.
+    environment.take(JOB_ID);
+    if !settings.expose_auth_info {
+        environment.take(AUTH_INFO);
+    }
+    let text = key.command.or_else(|| environment.take(ORIGINAL_COMMAND));
+    let mut command = Command::new(&account.shell);
     let shell_name = account.shell.file_name().unwrap_or_default();
-    match forced.or_else(|| environment.take(ORIGINAL_COMMAND)) {
-        Some(text) => match internal_sftp_arguments(&text) {
-            Some(arguments) => {
-                return Ok(with_arguments(Command::new(sftp_server(settings)?), &arguments));
-            }
-            None => shell.arg0(shell_name).arg("-c").arg(text),
-        },
-        None => shell.arg0(OsStr::from_bytes(&[b"-", shell_name.as_bytes()].concat())),
-    };
-    Ok(shell)
+    match text.as_deref().map(|text| (text, internal_sftp_arguments(text))) {
+        Some((_, Some(arguments))) => {
+            command = with_arguments(Command::new(sftp_server(settings)?), &arguments);
+        }
+        Some((text, None)) => _ = command.arg0(shell_name).arg("-c").arg(text),
+        None => _ = command.arg0(OsStr::from_bytes(&[b"-", shell_name.as_bytes()].concat())),
+    }
+    Ok(Start {
+        command,
+        shows_motd: settings.print_motd && text.is_none(),
+        runs_user_rc: settings.permit_user_rc
+            && !key.no_user_rc
+            && !text.as_deref().is_some_and(is_sftp),
+    })
 }
 
 fn sftp_server(settings: &Settings) -> Result<PathBuf, Refusal> {
@@ -112,7 +138,10 @@ fn with_arguments(mut command: Command, arguments: &[OsString]) -> Command {
 
 fn describe(place: &Place, environment: &mut Environment) {
     if let Some(placement) = &place.placement {
-        environment.describe(placement);
+        environment.describe(&placement.variables);
+        if let Some(greeting) = &place.greeting {
+            let _ = writeln!(std::io::stderr(), "{greeting}");
+        }
         if let Some(notice) = &placement.notice {
             let _ = writeln!(std::io::stderr(), "gpuguard: {notice}");
         }

@@ -11,6 +11,12 @@ pub fn internal_sftp_arguments(command: &OsStr) -> Option<Vec<OsString>> {
     Some(words.filter(|word| !word.is_empty()).map(OsStr::to_owned).collect())
 }
 
+/// Nothing tells a subsystem from a command with the same text, so the server is known by its name.
+pub fn is_sftp(command: &OsStr) -> bool {
+    let program = command.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    program == b"internal-sftp" || program.ends_with(b"/sftp-server")
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -34,5 +34,8 @@ pub fn job(id: u32, started_ms: u64, gpus: &[u32]) -> JobRecord {
         node_vendors: [Vendor::Nvidia].into(),
         closed: Vec::new(),
         steps: Default::default(),
+        member: None,
+        spans_nodes: false,
+        unfiltered: false,
     }
 }

@@ -47,8 +47,7 @@ impl Uid {
     pub const ROOT: Self = Self(0);
 
     pub fn is_real_owner_of(self, pid: u32) -> bool {
-        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        String::from_utf8_lossy(&status).contains(&format!("\nUid:\t{self}\t"))
+        crate::processes::Process::with_pid(pid).is_some_and(|process| process.uid == self)
     }
 }
 

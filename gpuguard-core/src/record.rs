@@ -32,6 +32,15 @@ pub struct JobRecord {
     /// The GPU files that a login must find closed.
     pub closed: Vec<Device>,
     pub steps: BTreeMap<String, Step>,
+    /// The job's other id, as a member of an array or of a heterogeneous job.
+    #[serde(default)]
+    pub member: Option<String>,
+    /// Whether the job may have processes on other nodes.
+    #[serde(default)]
+    pub spans_nodes: bool,
+    /// Recorded in audit mode, and so with no filter up.
+    #[serde(default)]
+    pub unfiltered: bool,
 }
 
 /// The scheduler's process that adopts logins and ends them with the job.
@@ -61,10 +70,21 @@ impl JobRecord {
         self.gpus.iter().map(|gpu| gpu.idx).collect()
     }
 
+    /// Whether a process that is in `cgroups` belongs to this job, as a login or in a step.
+    pub fn holds(&self, cgroups: &[Cgroup]) -> bool {
+        crate::slurm::extern_step::job_cgroup(&self.cgroups.adopted)
+            .is_some_and(|job| cgroups.iter().any(|cgroup| job.contains(cgroup)))
+    }
+
     /// Keeps the first name that is offered.
     pub fn offer_name(&mut self, name: Option<&str>) {
         if self.name.is_none() {
             self.name = name.map(|name| name.chars().take(MAX_NAME_CHARS).collect());
         }
     }
+}
+
+pub fn now_ms() -> u64 {
+    let since_epoch = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    u64::try_from(since_epoch.as_millis()).unwrap_or(u64::MAX)
 }

@@ -11,14 +11,18 @@ use crate::trusted::{Links, TrustedDir};
 
 const DIRECTORY: &str = "/etc/gpuguard";
 const FILE: &str = "gpuguard.toml";
+pub const PATH: &str = "/etc/gpuguard/gpuguard.toml";
 const MAX_BYTES: u64 = 64 * 1024;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Log what would happen, and refuse, move and fence nobody.
+    pub audit: bool,
     pub no_job: NoJobPolicy,
     pub gpu_ids: GpuIds,
     stepd_timeout_seconds: u64,
+    start_wait_seconds: u64,
     pub exempt_users: Vec<String>,
     pub exempt_groups: Vec<String>,
     pub fence_units: Vec<String>,
@@ -26,6 +30,9 @@ pub struct Settings {
     pub authorized_keys_files: Vec<String>,
     pub trusted_user_ca_keys: Option<String>,
     pub authorized_principals_file: Option<String>,
+    pub permit_user_rc: bool,
+    pub expose_auth_info: bool,
+    pub print_motd: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -46,9 +53,11 @@ pub enum GpuIds {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            audit: false,
             no_job: NoJobPolicy::Refuse,
             gpu_ids: GpuIds::Ordinal,
             stepd_timeout_seconds: 5,
+            start_wait_seconds: 5,
             exempt_users: Vec::new(),
             exempt_groups: Vec::new(),
             fence_units: Vec::new(),
@@ -59,6 +68,9 @@ impl Default for Settings {
             ],
             trusted_user_ca_keys: None,
             authorized_principals_file: None,
+            permit_user_rc: true,
+            expose_auth_info: false,
+            print_motd: true,
         }
     }
 }
@@ -70,7 +82,7 @@ impl Settings {
             None => None,
         };
         match text {
-            Some(text) => Self::parse(&text).cannot(format_args!("use {DIRECTORY}/{FILE}")),
+            Some(text) => Self::parse(&text).cannot(format_args!("use {PATH}")),
             None => Ok(Self::default()),
         }
     }
@@ -94,10 +106,22 @@ impl Settings {
         if !(1..=60).contains(&settings.stepd_timeout_seconds) {
             fail!("`stepd_timeout_seconds` must be from 1 to 60");
         }
+        if settings.start_wait_seconds > 60 {
+            fail!("`start_wait_seconds` must be from 0 to 60");
+        }
         if settings.sftp_server.as_ref().is_some_and(|path| !path.is_absolute()) {
             fail!("`sftp_server` must be an absolute path");
         }
         Ok(settings)
+    }
+
+    /// Settings that cannot be read never turn the guard off.
+    pub fn is_auditing() -> bool {
+        Self::load().is_ok_and(|settings| settings.audit)
+    }
+
+    pub fn start_wait(&self) -> Duration {
+        Duration::from_secs(if self.audit { 0 } else { self.start_wait_seconds })
     }
 
     pub fn stepd_timeout(&self) -> Duration {
@@ -136,6 +160,7 @@ mod tests {
         assert!(error("\n\nno_job = admit").starts_with("line 3: "));
         assert_eq!(error("no_job = 'admit'\nNO_JOB = 'refuse'"), "`no_job` is set twice");
         assert!(error("stepd_timeout_seconds = 0").contains("from 1 to 60"));
+        assert!(error("start_wait_seconds = 61").contains("from 0 to 60"));
         assert!(error("sftp_server = 'sftp-server'").contains("absolute"));
     }
 

@@ -40,13 +40,17 @@ impl TrustedDir {
         &self.path
     }
 
-    /// The entries' names, apart from hidden ones.
+    /// What lstat(2) says of an entry, whoever owns it.
+    pub fn examine(&self, name: &str) -> Option<rustix::fs::Stat> {
+        rustix::fs::statat(&self.fd, name, rustix::fs::AtFlags::SYMLINK_NOFOLLOW).ok()
+    }
+
     pub fn names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in Dir::read_from(&self.fd).cannot_at("list", &self.path)? {
             let entry = entry.cannot_at("list", &self.path)?;
             let name = entry.file_name().to_string_lossy();
-            if !name.starts_with('.') {
+            if name != "." && name != ".." {
                 names.push(name.into_owned());
             }
         }

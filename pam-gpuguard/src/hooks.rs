@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use pam::constants::{PamFlag, PamResultCode};
 use pam::module::{PamHandle, PamHooks};
 
+use crate::Phase;
 use crate::handle::Handle;
 
 struct Module;
@@ -13,11 +14,11 @@ pam::pam_hooks!(Module);
 
 impl PamHooks for Module {
     fn acct_mgmt(pam: &mut PamHandle, arguments: Vec<&CStr>, _: PamFlag) -> PamResultCode {
-        crate::run(Handle(pam), &owned(&arguments), crate::account, PamResultCode::PAM_PERM_DENIED)
+        crate::run(Handle(pam), &owned(&arguments), Phase::Account)
     }
 
     fn sm_open_session(pam: &mut PamHandle, arguments: Vec<&CStr>, _: PamFlag) -> PamResultCode {
-        crate::run(Handle(pam), &owned(&arguments), crate::session, PamResultCode::PAM_SESSION_ERR)
+        crate::run(Handle(pam), &owned(&arguments), Phase::Session)
     }
 
     fn sm_close_session(_: &mut PamHandle, _: Vec<&CStr>, _: PamFlag) -> PamResultCode {

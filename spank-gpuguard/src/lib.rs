@@ -31,8 +31,6 @@ const SLURM_VERSION: u32 = match u32::from_str_radix(env!("GPUGUARD_SLURM_VERSIO
     Err(_) => panic!("build.rs sets a number"),
 };
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
-
 SPANK_PLUGIN!(b"gpuguard", SLURM_VERSION, Recorder);
 
 #[derive(Default)]
@@ -63,7 +61,10 @@ unsafe impl Plugin for Recorder {
                 let claims = StepClaims {
                     job_name: variable("SLURM_JOB_NAME"),
                     step_gpus: variable("SLURM_STEP_GPUS"),
-                    visible: variable(VISIBLE),
+                    visible: variable("CUDA_VISIBLE_DEVICES"),
+                    array: spank.job_array_id().ok().zip(spank.job_array_task_id().ok()),
+                    announced_port: variable(variables::ANNOUNCED_PORT)
+                        .and_then(|port| port.parse().ok()),
                 };
                 Ok(recorder::step_started(store, owner, &job, spank.job_stepid()?, &claims)?)
             }
@@ -72,9 +73,12 @@ unsafe impl Plugin for Recorder {
     }
 
     fn job_prolog(&mut self, spank: &mut SpankHandle) -> Outcome {
-        let [job_gpus, visible] =
-            [variables::JOB_GPUS, VISIBLE].map(|name| std::env::var(name).unwrap_or_default());
-        harmless(|store| Ok(recorder::prolog_ran(store, &job_of(spank)?.1, &job_gpus, visible)?))
+        harmless(|store| {
+            let (owner, job) = job_of(spank)?;
+            Ok(recorder::prolog_ran(store, owner, &job, |name| {
+                std::env::var(name).unwrap_or_default()
+            })?)
+        })
     }
 
     fn task_post_fork(&mut self, _: &mut SpankHandle) -> Outcome {

@@ -33,7 +33,10 @@ impl Publisher {
         id: JobId,
         nodes: u32,
     ) -> Result<Self, Box<dyn Error>> {
-        let job = StartingJob::resolve(store, ExternStep::own()?, owner, JobReport::fetch);
+        // Under RunInJob no prolog has said so.
+        recorder::expect(store, owner, &id);
+        let job =
+            StartingJob::resolve(store, ExternStep::own()?, owner, Some(nodes), JobReport::fetch);
         let ((go, told_to_go), (tell_done, done)) = (channel(), channel());
         crate::thread::spawn(move || {
             if told_to_go.recv().is_err() {

@@ -15,23 +15,29 @@ use super::{KeyError, KeySources, Login, Place, authorized_keys, principals, pub
 /// A forced command, or `None` for no restriction.
 type Forced = Option<Vec<u8>>;
 
+/// What one key or certificate may do.
+pub struct Limits {
+    pub command: Forced,
+    pub no_user_rc: bool,
+}
+
 /// A line that could have admitted the key.
 struct Grant {
     place: Place,
     options: Options,
 }
 
-pub fn key_command(key: &KeyData, login: &Login, sources: &KeySources) -> Result<Forced, KeyError> {
+pub fn key_limits(key: &KeyData, login: &Login, sources: &KeySources) -> Result<Limits, KeyError> {
     let mut grants = authorized_keys_grants(key, login, sources)?;
     grants.retain(|grant| is_direct(&grant.options));
-    agreed_command(grants, None, KeyError::UnknownKey)
+    agreed_limits(grants, None, KeyError::UnknownKey)
 }
 
-pub fn certificate_command(
+pub fn certificate_limits(
     cert: &Certificate,
     login: &Login,
     sources: &KeySources,
-) -> Result<Forced, KeyError> {
+) -> Result<Limits, KeyError> {
     let (names, user) = (cert.valid_principals(), login.name.as_bytes());
     let mut grants = authorized_keys_grants(cert.signature_key(), login, sources)?;
     grants.retain(|Grant { options, .. }| {
@@ -56,7 +62,10 @@ pub fn certificate_command(
     }
 
     let own = cert.critical_options().get("force-command");
-    agreed_command(grants, own.map(|command| command.as_bytes().to_vec()), if_none)
+    let mut limits =
+        agreed_limits(grants, own.map(|command| command.as_bytes().to_vec()), if_none)?;
+    limits.no_user_rc |= !cert.extensions().contains_key("permit-user-rc");
+    Ok(limits)
 }
 
 /// Combines two restrictions that both apply. Fails if they are different commands.
@@ -72,7 +81,8 @@ fn is_direct(options: &Options) -> bool {
     !options.cert_authority && options.principals.is_none()
 }
 
-fn agreed_command(grants: Vec<Grant>, own: Forced, if_none: KeyError) -> Result<Forced, KeyError> {
+fn agreed_limits(grants: Vec<Grant>, own: Forced, if_none: KeyError) -> Result<Limits, KeyError> {
+    let no_user_rc = grants.iter().any(|grant| grant.options.no_user_rc);
     let mut agreed: Option<(Place, Forced)> = None;
     for Grant { place, options } in grants {
         let Some(command) = merge(options.command, own.clone()) else {
@@ -86,7 +96,7 @@ fn agreed_command(grants: Vec<Grant>, own: Forced, if_none: KeyError) -> Result<
             Some(_) => {}
         }
     }
-    agreed.map(|(_, command)| command).ok_or(if_none)
+    agreed.map(|(_, command)| Limits { command, no_user_rc }).ok_or(if_none)
 }
 
 fn authorized_keys_grants(

@@ -44,24 +44,32 @@ pub struct Login<'a> {
     pub home: &'a Path,
 }
 
-/// The command sshd would have forced, given the content of its `ExposeAuthInfo` file.
+#[derive(Debug, PartialEq)]
+pub struct Restrictions {
+    /// The command sshd would have forced. An empty one is still a restriction.
+    pub command: Option<OsString>,
+    /// ~/.ssh/rc must not run.
+    pub no_user_rc: bool,
+}
+
+/// What the login's keys are restricted to, given the content of sshd's `ExposeAuthInfo` file.
 ///
-/// An empty command is still a restriction. Call this only after giving up root: it opens paths
-/// that the user controls.
-pub fn forced_command(
+/// Call this only after giving up root: it opens paths that the user controls.
+pub fn restrictions(
     auth_info: &[u8],
     login: &Login,
     sources: &KeySources,
-) -> Result<Option<OsString>, KeyError> {
-    let mut command = None;
+) -> Result<Restrictions, KeyError> {
+    let (mut command, mut no_user_rc) = (None, false);
     for credential in auth_info::parse(auth_info)? {
         let next = match &credential {
-            Credential::Key(key) => lookup::key_command(key, login, sources)?,
-            Credential::Certificate(cert) => lookup::certificate_command(cert, login, sources)?,
+            Credential::Key(key) => lookup::key_limits(key, login, sources)?,
+            Credential::Certificate(cert) => lookup::certificate_limits(cert, login, sources)?,
         };
-        command = lookup::merge(command, next).ok_or(KeyError::KeysDisagree)?;
+        command = lookup::merge(command, next.command).ok_or(KeyError::KeysDisagree)?;
+        no_user_rc |= next.no_user_rc;
     }
-    Ok(command.map(OsString::from_vec))
+    Ok(Restrictions { command: command.map(OsString::from_vec), no_user_rc })
 }
 
 /// Runs every parser on `data`, without touching a file.

@@ -3,12 +3,11 @@
 use super::text;
 
 /// Each may be preceded by `no-`.
-const SWITCHES: [&str; 7] = [
+const SWITCHES: [&str; 6] = [
     "agent-forwarding",
     "port-forwarding",
     "pty",
     "touch-required",
-    "user-rc",
     "verify-required",
     "x11-forwarding",
 ];
@@ -22,6 +21,7 @@ pub struct Options {
     pub command: Option<Vec<u8>>,
     pub principals: Option<Vec<u8>>,
     pub cert_authority: bool,
+    pub no_user_rc: bool,
 }
 
 /// What one line says about the key or principals being looked up.
@@ -61,8 +61,10 @@ impl Options {
             ("command", value @ Some(_)) if self.command.is_none() => self.command = value,
             ("principals", value @ Some(_)) if self.principals.is_none() => self.principals = value,
             ("cert-authority", None) => self.cert_authority = true,
+            ("restrict" | "no-user-rc", None) => self.no_user_rc = true,
+            ("user-rc", None) => self.no_user_rc = false,
             // sshd tolerates a stray comma.
-            ("restrict" | "", None) => {}
+            ("", None) => {}
             (_, None) if SWITCHES.contains(&name.strip_prefix("no-").unwrap_or(name)) => {}
             (_, Some(_)) if OTHER_VALUES.contains(&name) => {}
             _ => return None,

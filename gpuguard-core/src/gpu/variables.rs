@@ -29,24 +29,43 @@ pub fn masks(
     node_vendors: &BTreeSet<Vendor>,
     ids: GpuIds,
 ) -> Vec<(&'static str, String)> {
-    let mut vendors: BTreeSet<Vendor> = gpus.iter().filter_map(|gpu| gpu.vendor).collect();
-    if gpus.is_empty() {
+    masks_within(gpus, gpus, node_vendors, ids)
+}
+
+/// The masks that show only `shown` to a process that reaches `reachable`.
+pub fn masks_within(
+    reachable: &[Gpu],
+    shown: &[Gpu],
+    node_vendors: &BTreeSet<Vendor>,
+    ids: GpuIds,
+) -> Vec<(&'static str, String)> {
+    let mut vendors: BTreeSet<Vendor> = reachable.iter().filter_map(|gpu| gpu.vendor).collect();
+    if reachable.is_empty() {
         vendors.clone_from(node_vendors);
         if vendors.is_empty() {
             vendors.insert(Vendor::Nvidia);
         }
     }
+    // CUDA puts faster types first, so no ordinal is certain to pick one card of a mixed set.
+    let is_mixed = shown.len() < reachable.len()
+        && reachable.windows(2).any(|pair| matches!(pair, [a, b] if a.kind != b.kind));
     let mask = |vendor: Vendor| {
-        let own: Vec<&Gpu> = gpus.iter().filter(|gpu| gpu.vendor == Some(vendor)).collect();
+        let own: Vec<&Gpu> = shown.iter().filter(|gpu| gpu.vendor == Some(vendor)).collect();
         // Level Zero takes no UUIDs. Without every UUID, ordinals are the only whole answer.
-        let wants_uuids =
-            vendor != Vendor::Intel && (ids == GpuIds::Uuid || own.iter().any(|gpu| gpu.mig));
+        let wants_uuids = vendor != Vendor::Intel
+            && (ids == GpuIds::Uuid || is_mixed || own.iter().any(|gpu| gpu.mig));
         let uuids: Option<Vec<&String>> = own.iter().map(|gpu| gpu.uuid.as_ref()).collect();
-        let value =
-            uuids.filter(|_| wants_uuids).map_or_else(|| comma_list(0..own.len()), comma_list);
+        let ordinals: BTreeSet<usize> = own.iter().map(|gpu| ordinal(gpu, reachable)).collect();
+        let value = uuids.filter(|_| wants_uuids).map_or_else(|| comma_list(ordinals), comma_list);
         (mask_name(vendor), value)
     };
     vendors.into_iter().map(mask).collect()
+}
+
+/// The runtimes count their own reachable cards in PCI order, which need not be the scheduler's.
+pub fn ordinal(gpu: &Gpu, reachable: &[Gpu]) -> usize {
+    let place = |gpu: &Gpu| (gpu.pci.clone(), gpu.devices.first().map(|file| file.number), gpu.idx);
+    reachable.iter().filter(|other| other.vendor == gpu.vendor && place(other) < place(gpu)).count()
 }
 
 #[cfg(test)]
@@ -70,6 +89,18 @@ mod tests {
         assert_eq!(shown(&gpus, &[], GpuIds::Uuid), "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b;");
         let one_unknown = [with_uuid(5, "GPU-a"), nvidia(6, 6)];
         assert_eq!(shown(&one_unknown, &[], GpuIds::Uuid), "CUDA_VISIBLE_DEVICES=0,1;");
+    }
+
+    #[test]
+    fn a_step_gets_its_places_in_pci_order_or_uuids_among_types() {
+        let card =
+            |idx, bus: &str| Gpu { pci: Some(bus.into()), ..with_uuid(idx, &format!("GPU-{bus}")) };
+        let mut job = [card(2, "b1"), card(5, "17"), card(6, "65")];
+        let step =
+            |job: &[Gpu]| masks_within(job, &job[..1], &[].into(), GpuIds::Ordinal).remove(0).1;
+        assert_eq!(step(&job), "2");
+        job[1].kind = Some("h100".into());
+        assert_eq!(step(&job), "GPU-b1");
     }
 
     #[test]

@@ -1,15 +1,23 @@
 //! A login's way into a job, as the helper and the PAM module both take it: find, adopt, verify.
 //!
 //! All of it runs as root. It reads root's files and talks to root's processes, and takes nothing
-//! from the user but a uid and, at most, which of that user's own jobs is wanted.
+//! from the user but a uid and hints as to which of that user's own jobs is wanted.
 
-pub mod choice;
+mod choice;
+mod connection;
+mod greeting;
+mod journal;
 mod namespaces;
+pub mod pam_options;
 mod refusal;
+pub mod selector;
 
 use std::io;
 use std::time::Duration;
 
+pub use choice::{Choice, Hints, Why, choose};
+pub use connection::Connection;
+pub use journal::Visitor;
 pub use namespaces::Namespaces;
 pub use refusal::Refusal;
 
@@ -18,7 +26,7 @@ use crate::cgroup::Cgroup;
 use crate::error::{Context, Error};
 use crate::filter::Filter;
 use crate::gpu::{Gpu, variables};
-use crate::ids::{JobId, Uid, comma_list};
+use crate::ids::JobId;
 use crate::record::JobRecord;
 use crate::settings::Settings;
 use crate::slurm::stepd::{self, Stepd, X11};
@@ -38,40 +46,31 @@ pub struct OpenJob {
 /// What a login is to be told and given.
 pub struct Placement {
     pub job: Option<JobId>,
+    pub why: Why,
+    /// Those that the variables name: the job's, or one step's.
     pub gpus: Vec<Gpu>,
     pub variables: Vec<(&'static str, String)>,
     /// One line for the user, where the login has fewer GPUs than the job.
     pub notice: Option<String>,
+    label: Option<String>,
+    among: usize,
+}
+
+impl Choice {
+    /// Moves this process into the chosen job, if there is one, and proves that it is confined.
+    pub fn enter(&mut self, account: &Account, settings: &Settings) -> Result<Placement, Refusal> {
+        let placement = match &mut self.job {
+            Some(job) => {
+                job.adopt()?;
+                Placement::inside(&job.record, self.step.as_deref(), settings)
+            }
+            None => Placement::outside_jobs(account, settings)?,
+        };
+        Ok(Placement { why: self.why, among: self.among, ..placement })
+    }
 }
 
 impl OpenJob {
-    /// The best of `owner`'s jobs that can be entered. If none can, the reason is the best one's.
-    pub fn find(owner: Uid, wanted: Option<&str>, patience: Duration) -> Result<Self, Refusal> {
-        let mut damage = None;
-        let mut records = Vec::new();
-        for record in Store::of_this_node().jobs_of(owner).map_err(Refusal::Damaged)? {
-            match record {
-                Ok(record) => records.push(record),
-                Err(error) => {
-                    tracing::error!("{error}");
-                    damage = Some(Refusal::Damaged(error));
-                }
-            }
-        }
-        let mut first_refusal = None;
-        for record in choice::candidates(records, wanted)
-            .map_err(|refusal| damage.clone().unwrap_or(refusal))?
-        {
-            match Self::open(record, patience) {
-                Err(refusal) if refusal.lets_another_job_serve() => {
-                    first_refusal = first_refusal.or(Some(refusal))
-                }
-                outcome => return outcome,
-            }
-        }
-        Err(damage.or(first_refusal).unwrap_or(Refusal::NoJob))
-    }
-
     fn open(record: JobRecord, patience: Duration) -> Result<Self, Refusal> {
         let stepd = Stepd::connect(&record.supervisor, patience)
             .map_err(|error| refusal(&record.id, &error))?;
@@ -83,8 +82,7 @@ impl OpenJob {
         Ok(job)
     }
 
-    /// Moves this process into the job, and proves from inside that it is confined.
-    pub fn adopt(&mut self, settings: &Settings) -> Result<Placement, Refusal> {
+    fn adopt(&mut self) -> Result<(), Refusal> {
         let pid = std::process::id();
         self.ask(|stepd| stepd.adopt(pid))?;
         let joined =
@@ -93,17 +91,7 @@ impl OpenJob {
         self.check_running()?;
         joined
             .and_then(|()| self.verify())
-            .map_err(|cause| Refusal::NotConfined(self.record.id.clone(), cause))?;
-
-        let record = &self.record;
-        let gpus: Vec<Gpu> = record.gpus.iter().filter(|gpu| gpu.is_reachable()).cloned().collect();
-        let withheld = (gpus.len() < record.gpus.len()).then_some("the node denies some of them");
-        let notice = record.shortfall.as_deref().or(withheld).map(|why| {
-            format!("this login may have fewer GPUs than job {}, because {why}; srun --overlap has them all.", record.id)
-        });
-        let mut variables = slurm::variables::of_job(&record.id, &gpus);
-        variables.extend(variables::masks(&gpus, &record.node_vendors, settings.gpu_ids));
-        Ok(Placement { job: Some(record.id.clone()), gpus, variables, notice })
+            .map_err(|cause| Refusal::NotConfined(self.record.id.clone(), cause))
     }
 
     /// The display that Slurm forwards for the job, if any.
@@ -147,8 +135,30 @@ impl OpenJob {
 }
 
 impl Placement {
+    fn inside(record: &JobRecord, step: Option<&str>, settings: &Settings) -> Self {
+        let reachable: Vec<Gpu> =
+            record.gpus.iter().filter(|gpu| gpu.is_reachable()).cloned().collect();
+        let withheld =
+            (reachable.len() < record.gpus.len()).then_some("the node denies some of them");
+        let notice = record.shortfall.as_deref().or(withheld).map(|why| {
+            format!("this login may have fewer GPUs than job {}, because {why}; srun --overlap has them all.", record.id)
+        });
+        let steps = step.and_then(|step| record.steps.get(step));
+        let mut gpus = reachable.clone();
+        gpus.retain(|gpu| steps.is_none_or(|step| step.gpus.contains(&gpu.idx)));
+        let mut variables = slurm::variables::of_job(&record.id, &gpus);
+        variables.extend(variables::masks_within(
+            &reachable,
+            &gpus,
+            &record.node_vendors,
+            settings.gpu_ids,
+        ));
+        let (job, label) = (Some(record.id.clone()), Some(Self::label_of(record, step)));
+        Self { job, why: Why::OnlyJob, gpus, variables, notice, label, among: 1 }
+    }
+
     /// For a login that stays outside every job. The fence must already be closing its GPUs.
-    pub fn outside_jobs(account: &Account, settings: &Settings) -> Result<Self, Refusal> {
+    fn outside_jobs(account: &Account, settings: &Settings) -> Result<Self, Refusal> {
         let inventory =
             Store::of_this_node().inventory().map_err(Refusal::Broken)?.unwrap_or_default();
         let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory);
@@ -160,15 +170,15 @@ impl Placement {
             return Err(Refusal::Unfenced);
         }
         let variables = variables::masks(&[], &inventory.vendors(), settings.gpu_ids);
-        Ok(Self { job: None, gpus: Vec::new(), variables, notice: None })
-    }
-
-    pub fn log(&self, account: &Account) {
-        let (job, gpus) = (
-            self.job.as_ref().map_or("none", JobId::as_str),
-            comma_list(self.gpus.iter().map(|gpu| gpu.idx)),
-        );
-        tracing::info!(outcome = %"admitted", user = ?account.name, job = %job, gpus);
+        Ok(Self {
+            job: None,
+            why: Why::NoJob,
+            gpus: Vec::new(),
+            variables,
+            notice: None,
+            label: None,
+            among: 0,
+        })
     }
 }
 

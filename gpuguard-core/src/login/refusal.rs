@@ -1,9 +1,7 @@
 //! Why a login is turned away: one sentence for the user, and the cause for the log.
 
-use std::ffi::OsStr;
-
 use crate::error::Error;
-use crate::ids::{JobId, comma_list};
+use crate::ids::JobId;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
@@ -11,11 +9,20 @@ pub enum Refusal {
         "you have no running job on this node, so start one with sbatch or salloc and log in again."
     )]
     NoJob,
+    #[error("{wanted:?} is not one of your jobs on this node, so choose among yours: [{own}].")]
+    NotYours { wanted: String, own: String },
     #[error(
-        "{wanted:?} is not one of your jobs on this node, so choose among yours: [{}].",
-        comma_list(own)
+        "{wanted:?} names several of your jobs on this node, so choose one by its id: [{matches}]."
     )]
-    NotYours { wanted: String, own: Vec<JobId> },
+    Ambiguous { wanted: String, matches: String },
+    #[error(
+        "job {job} has no step {step} on this node, so choose among its running steps: [{running}]."
+    )]
+    NoStep { job: JobId, step: String, running: String },
+    #[error("this node admits no login outside a job, so name one of your jobs instead of `none`.")]
+    OnlyInJobs,
+    #[error("job {0} is still starting on this node, so try again in a moment.")]
+    Starting(JobId),
     #[error("job {0} is no longer running on this node, so check it with squeue.")]
     Stale(JobId),
     #[error("job {0} is ending, so start another job to log in.")]
@@ -60,13 +67,11 @@ impl Refusal {
         format!("gpuguard: {}", crate::log::printable(&self.to_string()))
     }
 
-    pub fn log(&self, user: &OsStr) {
-        let reason = self.to_string();
+    /// What the administrator must mend, if anything.
+    pub fn cause(&self) -> Option<&Error> {
         match self {
-            Self::Damaged(cause) | Self::NotConfined(_, cause) | Self::Broken(cause) => {
-                tracing::error!(outcome = %"refused", ?user, reason, cause = cause.0);
-            }
-            _ => tracing::warn!(outcome = %"refused", ?user, reason),
+            Self::Damaged(cause) | Self::NotConfined(_, cause) | Self::Broken(cause) => Some(cause),
+            _ => None,
         }
     }
 }

@@ -4,8 +4,6 @@
 //! so any line after the first may be forged. But a user can only add lines, never remove the true
 //! one. So every line that speaks of this node must agree, and the answer is their intersection.
 
-use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use super::{command, hostlist};
@@ -47,6 +45,10 @@ impl JobReport {
         Some(self.0.lines().next()?.split_once(" JobName=")?.1)
     }
 
+    pub fn member(&self) -> Option<String> {
+        member_name(self.0.lines().next()?)
+    }
+
     pub fn gpus_on(&self, node: &str, inventory: &Inventory) -> Result<Verdict> {
         let lines = || self.0.lines().map(str::trim_start);
         // A job in any other state has no true line for this node, only whatever was forged.
@@ -85,10 +87,8 @@ pub struct Verdict {
 }
 
 fn show_job(name: &str) -> Result<String> {
-    // Beside the running daemon, so that the release matches and PATH plays no part.
     let daemon = std::env::current_exe().cannot("find Slurm's programs")?;
-    let prefix = daemon.ancestors().nth(2).unwrap_or(Path::new("/usr"));
-    let mut scontrol = Command::new(prefix.join("bin/scontrol"));
+    let mut scontrol = command::beside(&daemon, "scontrol");
     let kept = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET", "LD_LIBRARY_PATH"];
     scontrol.env_clear().envs(kept.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     scontrol.args(["--details", "show", "job", name]);

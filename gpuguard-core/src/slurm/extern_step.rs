@@ -8,6 +8,7 @@ use crate::cgroup::{Cgroup, Version};
 use crate::error::{Context, Error, Result};
 use crate::fail;
 use crate::ids::{JobId, Uid};
+use crate::processes::Process;
 use crate::record::{Cgroups, Supervisor};
 
 pub const STEP_ID: u32 = 0xffff_fffc;
@@ -32,19 +33,12 @@ impl ExternStep {
 
     /// Every extern step that is running on this machine.
     pub fn all() -> Result<Vec<Self>> {
-        let sockets = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
-        let sockets = String::from_utf8_lossy(&sockets);
-        let processes = std::fs::read_dir("/proc").cannot_at("list", "/proc")?.flatten();
-        let pids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let step = |pid: u32| Self::at(only_bound_path(&sockets, &socket_inodes(pid))?, pid);
-        Ok(pids.filter(|&pid| is_slurmstepd(pid)).filter_map(step).collect())
+        Ok(supervisors()?.into_iter().filter_map(|step| Self::at(step.socket, step.pid)).collect())
     }
 
-    /// The socket is called `NODE_JOB.STEP`.
     pub fn at(socket: PathBuf, pid: u32) -> Option<Self> {
-        let name = socket.file_name()?.to_str()?.strip_suffix(&format!(".{STEP_ID}"))?;
-        let (node, job) = name.rsplit_once('_')?;
-        let (node, job) = (node.to_owned(), job.parse::<u32>().ok()?.into());
+        socket.extension().filter(|step| **step == *STEP_ID.to_string())?;
+        let (node, job) = node_and_job(&socket)?;
         Some(Self { job, node, supervisor: Supervisor { pid, socket } })
     }
 
@@ -106,10 +100,38 @@ pub fn own_devices_cgroups() -> Cgroup {
     Cgroup::new("devices", "/gpuguard")
 }
 
-fn is_slurmstepd(pid: u32) -> bool {
+/// The slurmstepd of every step on this machine.
+pub fn supervisors() -> Result<Vec<Supervisor>> {
+    let sockets = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
+    let sockets = String::from_utf8_lossy(&sockets);
     // Anyone can take the name, but not with root's real uid.
-    std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with(b"slurmstepd"))
-        && Uid::ROOT.is_real_owner_of(pid)
+    let stepds = Process::all()
+        .filter(|process| process.name.starts_with("slurmstepd") && process.uid == Uid::ROOT);
+    let with_socket = |Process { pid, .. }| {
+        Some(Supervisor { pid, socket: only_bound_path(&sockets, &socket_inodes(pid))? })
+    };
+    Ok(stepds.filter_map(with_socket).collect())
+}
+
+/// A step's socket is called `NODE_JOB.STEP`.
+pub fn node_and_job(socket: &Path) -> Option<(String, JobId)> {
+    let (node, step) = socket.file_name()?.to_str()?.rsplit_once('_')?;
+    Some((node.to_owned(), step.split_once('.')?.0.parse::<u32>().ok()?.into()))
+}
+
+/// The cgroup that has all of a job's processes, given those of one of its steps or slurmstepds.
+pub fn job_cgroup(steps: &[Cgroup]) -> Option<Cgroup> {
+    let is_called = |path: &Path, prefix: &str| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    };
+    let above_step = |cgroup: &Cgroup| {
+        let step = cgroup.path.ancestors().find(|path| is_called(path, "step_"));
+        let job =
+            step.map_or(Some(&*cgroup.path).filter(|path| is_called(path, "job_")), Path::parent);
+        Some(Cgroup::new(&cgroup.hierarchy, job?))
+    };
+    let tracks = |cgroup: &&Cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer");
+    steps.iter().filter(tracks).find_map(above_step)
 }
 
 fn socket_inodes(pid: u32) -> BTreeSet<String> {
@@ -149,6 +171,8 @@ mod tests {
             .unwrap();
         assert_eq!(v2.adopted, [Cgroup::new("", "/x.scope/s2P5/step_extern/user")]);
 
+        assert_eq!(job_cgroup(&v2.adopted), Some(Cgroup::new("", "/x.scope/s2P5")));
+
         let stepds =
             "4:freezer:/s/job_7\n3:devices:/slurmd\n2:pids:/slurmd\n1:name=systemd:/slurmd";
         let v1 = step().login_cgroups(Version::V1, Cgroup::parse_all(stepds)).unwrap();
@@ -157,6 +181,10 @@ mod tests {
             v1.joined,
             [Cgroup::new("devices", "/gpuguard/job_7_99"), Cgroup::new("name=systemd", "/slurmd")]
         );
+
+        for cgroups in [v1.adopted, Cgroup::parse_all(stepds)] {
+            assert_eq!(job_cgroup(&cgroups), Some(Cgroup::new("freezer", "/s/job_7")));
+        }
 
         let untracked =
             step().login_cgroups(Version::V1, Cgroup::parse_all("3:devices:/s/job_7/step_extern"));

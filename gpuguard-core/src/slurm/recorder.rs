@@ -9,23 +9,44 @@ use super::allocation::Allocation;
 use super::controller::JobReport;
 use super::extern_step::{ExternStep, own_devices_cgroups};
 use super::hostlist;
-use super::variables::learn_mig_uuids;
+use super::variables::{JOB_GPUS, learn_mig_uuids};
 use crate::account::Exemptions;
 use crate::cgroup::{Cgroup, Version};
 use crate::error::Result;
 use crate::fail;
 use crate::filter::{Filter, v1, v2};
-use crate::gpu::{Gpu, Inventory};
+use crate::gpu::variables::mask_name;
+use crate::gpu::{Gpu, Inventory, Vendor};
 use crate::ids::{JobId, Uid, comma_list};
-use crate::record::{JobRecord, Step};
+use crate::record::{Cgroups, JobRecord, Step};
+use crate::settings::Settings;
 use crate::store::{Handover, Store};
 
 const BATCH_STEP: u32 = 0xffff_fffb;
 const INTERACTIVE_STEP: u32 = 0xffff_fffa;
+const NO_VALUE: u32 = 0xffff_fffe;
 
-/// `job_gpus` is the prolog's `SLURM_JOB_GPUS`. No other hook sees one that a user cannot forge.
-pub fn prolog_ran(store: &Store, job: &JobId, job_gpus: &str, visible: String) -> Result<()> {
-    store.put_handover(job, &Handover { gpus: hostlist::idx_set(job_gpus)?, visible })
+/// The prolog's environment is the only one that a user cannot forge. `variable` reads it.
+pub fn prolog_ran(
+    store: &Store,
+    owner: Uid,
+    job: &JobId,
+    variable: impl Fn(&str) -> String,
+) -> Result<()> {
+    expect(store, owner, job);
+    // The parts of a heterogeneous job have consecutive ids.
+    let member = || {
+        let leader: u32 = variable("SLURM_HET_JOB_ID").parse().ok().filter(|&id| id != 0)?;
+        Some(format!("{leader}+{}", job.as_str().parse::<u32>().ok()?.checked_sub(leader)?))
+    };
+    let gpus = hostlist::idx_set(&variable(JOB_GPUS))?;
+    let visible = variable(mask_name(Vendor::Nvidia));
+    store.put_handover(job, &Handover { gpus, visible, member: member() })
+}
+
+/// Lets the owner's logins wait for the job. Without it they are only refused a little sooner.
+pub fn expect(store: &Store, owner: Uid, job: &JobId) {
+    logged(store.lock(owner).and_then(|records| records.mark_starting(job)).map(Some));
 }
 
 /// A job whose GPUs are known, and that logins cannot join yet.
@@ -33,57 +54,70 @@ pub struct StartingJob {
     step: ExternStep,
     owner: Uid,
     name: Option<String>,
+    member: Option<String>,
+    spans_nodes: bool,
     inventory: Inventory,
     allocation: Allocation,
 }
 
 impl StartingJob {
+    /// `nodes` is the job's number of nodes, where that is known.
     pub fn resolve(
         store: &Store,
         step: ExternStep,
         owner: Uid,
+        nodes: Option<u32>,
         ask: impl FnOnce(&JobId) -> Result<JobReport>,
     ) -> Self {
         let inventory = logged(store.inventory());
-        let mut name = None;
         let prolog = logged(store.take_handover(&step.job));
+        let (mut name, mut member) =
+            (None, prolog.as_ref().and_then(|prolog| prolog.member.clone()));
         let prolog_gpus = prolog.as_ref().map(|prolog| prolog.gpus.clone());
         let mut allocation = Allocation::decide(inventory.as_ref(), prolog_gpus, |inventory| {
             let report = ask(&step.job)?;
-            name = report.name().map(str::to_owned);
+            (name, member) = (report.name().map(str::to_owned), report.member());
             report.gpus_on(&step.node, inventory)
         });
         if let Some(prolog) = prolog {
             learn_mig_uuids(&mut allocation.gpus, &prolog.gpus, &prolog.visible);
         }
-        Self { step, owner, name, inventory: inventory.unwrap_or_default(), allocation }
+        let spans_nodes = nodes != Some(1) || member.as_ref().is_some_and(|id| id.contains('+'));
+        let inventory = inventory.unwrap_or_default();
+        Self { step, owner, name, member, spans_nodes, inventory, allocation }
     }
 
-    /// Call it once Slurm has set its own device rules. The filter goes up before the record
-    /// appears, so that no login can get in ahead of it.
+    /// For a job that was recorded whole in audit mode, and lacks only its filter.
+    pub fn from_record(store: &Store, step: ExternStep, record: JobRecord) -> Self {
+        let JobRecord { owner, name, member, spans_nodes, gpus, shortfall, .. } = record;
+        let inventory = logged(store.inventory()).unwrap_or_default();
+        Self {
+            step,
+            owner,
+            name,
+            member,
+            spans_nodes,
+            inventory,
+            allocation: Allocation { gpus, shortfall },
+        }
+    }
+
+    /// Call it once Slurm has set its own device rules. Whatever the outcome, logins stop waiting.
     pub fn publish(self, store: &Store, stepds_cgroups: Vec<Cgroup>) -> Result<()> {
-        let Self { step, owner, name, inventory, allocation: Allocation { gpus, shortfall } } =
-            self;
-        let version = Version::of_this_node();
-        let cgroups = step.login_cgroups(version, stepds_cgroups)?;
+        let (owner, job) = (self.owner, self.step.job.clone());
+        let published = self.filter_and_record(store, stepds_cgroups);
+        published.and(store.lock(owner).and_then(|records| records.unmark_starting(&job)))
+    }
+
+    /// The filter goes up before the record appears, so that no login can get in ahead of it.
+    fn filter_and_record(self, store: &Store, stepds_cgroups: Vec<Cgroup>) -> Result<()> {
+        let Self { step, owner, name, member, spans_nodes, inventory, allocation } = self;
+        let Allocation { gpus, shortfall } = allocation;
+        let cgroups = step.login_cgroups(Version::of_this_node(), stepds_cgroups)?;
         let filter = Filter::deny_all_gpus(&inventory).except(&gpus);
-        let mut all = cgroups.adopted.iter().chain(&cgroups.joined);
-        match (
-            version,
-            all.find(|cgroup| version == Version::V2 || cgroup.has_controller("devices")),
-        ) {
-            (_, None) => fail!("the devices controller of cgroup v1 is not mounted"),
-            (Version::V2, Some(cgroup)) => {
-                v2::keep_inherited(cgroup)?;
-                v2::apply(cgroup, &filter, &Exemptions::default())?;
-            }
-            (Version::V1, Some(cgroup)) => {
-                if *cgroup == step.own_devices_cgroup() {
-                    cgroup.create()?;
-                }
-                v1::apply(cgroup, &filter)?;
-                v1::reopen(cgroup, gpus.iter().flat_map(Gpu::all_devices));
-            }
+        let unfiltered = Settings::is_auditing();
+        if !unfiltered {
+            put_up(&filter, &gpus, &cgroups, &step)?;
         }
 
         let records = store.lock(owner)?;
@@ -92,7 +126,8 @@ impl StartingJob {
             .ok()
             .flatten()
             .filter(|old| old.supervisor == step.supervisor);
-        let (earlier_name, steps) = earlier.map(|old| (old.name, old.steps)).unwrap_or_default();
+        let (earlier_name, earlier_member, steps) =
+            earlier.map(|old| (old.name, old.member, old.steps)).unwrap_or_default();
         let mut record = JobRecord {
             started_ms: step.started_ms()?,
             id: step.job,
@@ -105,6 +140,9 @@ impl StartingJob {
             gpus,
             shortfall,
             steps,
+            member: member.or(earlier_member),
+            spans_nodes,
+            unfiltered,
         };
         record.offer_name(name.as_deref());
         records.put(&record)?;
@@ -117,11 +155,34 @@ impl StartingJob {
     }
 }
 
+fn put_up(filter: &Filter, gpus: &[Gpu], cgroups: &Cgroups, step: &ExternStep) -> Result<()> {
+    let version = Version::of_this_node();
+    let mut all = cgroups.adopted.iter().chain(&cgroups.joined);
+    match (version, all.find(|cgroup| version == Version::V2 || cgroup.has_controller("devices"))) {
+        (_, None) => fail!("the devices controller of cgroup v1 is not mounted"),
+        (Version::V2, Some(cgroup)) => {
+            v2::keep_inherited(cgroup)?;
+            v2::apply(cgroup, filter, &Exemptions::default())
+        }
+        (Version::V1, Some(cgroup)) => {
+            if *cgroup == step.own_devices_cgroup() {
+                cgroup.create()?;
+            }
+            v1::apply(cgroup, filter)?;
+            v1::reopen(cgroup, gpus.iter().flat_map(Gpu::all_devices));
+            Ok(())
+        }
+    }
+}
+
 /// What a step's own environment says. The user can forge all of it, so it never adds a GPU.
 pub struct StepClaims {
     pub job_name: Option<String>,
     pub step_gpus: Option<String>,
     pub visible: Option<String>,
+    /// The array's id and the task's, as SPANK gives them.
+    pub array: Option<(u32, u32)>,
+    pub announced_port: Option<u16>,
 }
 
 pub fn step_started(
@@ -131,8 +192,15 @@ pub fn step_started(
     step: u32,
     claims: &StepClaims,
 ) -> Result<()> {
-    let recorded = store.lock(owner)?.update(job, |record| {
+    let records = store.lock(owner)?;
+    let recorded = records.update(job, |record| {
         record.offer_name(claims.job_name.as_deref());
+        // Other steps take these from their environment, which may be an outer job's.
+        let is_needed = step == BATCH_STEP || record.spans_nodes;
+        if let Some((array, task)) = claims.array.filter(|&(_, task)| is_needed && task != NO_VALUE)
+        {
+            record.member.get_or_insert_with(|| format!("{array}_{task}"));
+        }
         let mut gpus = record.idx_set();
         if ![BATCH_STEP, INTERACTIVE_STEP].contains(&step) {
             let claimed = claims.step_gpus.as_deref().and_then(|list| hostlist::idx_set(list).ok());
@@ -142,7 +210,11 @@ pub fn step_started(
         record.steps.retain(|_, step| Path::new(&format!("/proc/{}", step.pid)).exists());
         record.steps.insert(step_name(step), Step { pid: std::process::id(), gpus });
     })?;
+    if let Some(port) = claims.announced_port.filter(|_| recorded) {
+        records.announce(job, port)?;
+    }
     if !recorded && step == BATCH_STEP {
+        records.unmark_starting(job)?;
         tracing::warn!(
             "job {job} has no record, so its owner cannot log in; is PrologFlags=Contain set?"
         );
@@ -158,7 +230,10 @@ pub fn step_ended(store: &Store, owner: Uid, job: &JobId, step: u32) -> Result<(
 pub fn ask_for_missing_name(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
     if store.job(owner, job)?.is_some_and(|record| record.name.is_none()) {
         let report = JobReport::fetch(job)?;
-        store.lock(owner)?.update(job, |record| record.offer_name(report.name()))?;
+        store.lock(owner)?.update(job, |record| {
+            record.offer_name(report.name());
+            record.member = report.member();
+        })?;
     }
     Ok(())
 }
@@ -181,7 +256,7 @@ fn forget(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
     if let Ok(Some(record)) = store.job(owner, job) {
         end_logins(&record);
     }
-    store.lock(owner)?.retain(|name| name != job.as_str())?;
+    store.lock(owner)?.retain(|id| id != job)?;
     store.take_handover(job)?;
     let prefix = format!("job_{job}_");
     let of_this_job = |cgroup: &Cgroup| {

@@ -12,9 +12,10 @@ use super::stepd::{self, Stepd};
 use super::{command, gres_report};
 use crate::cgroup::{Cgroup, Version};
 use crate::error::{Context, Error, Result};
-use crate::gpu::Device;
 use crate::gpu::driver::Drivers;
+use crate::gpu::{Device, Inventory};
 use crate::ids::JobId;
+use crate::settings::Settings;
 use crate::store::Store;
 
 /// AutoDetect can take several seconds for each GPU that the driver must wake.
@@ -24,16 +25,19 @@ const CATCH_UP_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Call it just after slurmd has loaded its configuration, so that both read the same files.
 pub fn refresh_inventory(store: &Store) -> Result<()> {
-    let refreshed = gres_report_text()
-        .and_then(|report| gres_report::parse(&report, Device::at))
-        .and_then(|mut inventory| {
-            Drivers::of_this_node().describe(&mut inventory.gpus);
+    let mut slurmd = Command::new("/proc/self/exe");
+    slurmd.arg0(std::env::args_os().next().unwrap_or_else(|| "slurmd".into()));
+    // slurmd has put its configuration's path here, that of its cache if it is configless.
+    let configuration = std::env::var_os("SLURM_CONF");
+    let refreshed = ask_for_inventory(slurmd, std::env::args_os().skip(1), configuration).and_then(
+        |inventory| {
             tracing::info!("this node has {} GPUs", inventory.gpus.len());
             store.put_inventory(&inventory)?;
             crate::fence::catch_up_with(&inventory)
                 .unwrap_or_else(|error| tracing::error!("{error}"));
             Ok(())
-        });
+        },
+    );
     if refreshed.is_err() {
         // An older map could name somebody else's card.
         store.remove_inventory()?;
@@ -41,20 +45,24 @@ pub fn refresh_inventory(store: &Store) -> Result<()> {
     refreshed
 }
 
-fn gres_report_text() -> Result<String> {
-    let mut arguments = std::env::args_os();
-    let mut slurmd = Command::new("/proc/self/exe");
-    slurmd.arg0(arguments.next().unwrap_or_else(|| "slurmd".into()));
+/// Runs `slurmd -G` with the `arguments` of the slurmd that is running.
+pub fn ask_for_inventory(
+    mut slurmd: Command,
+    arguments: impl Iterator<Item = OsString>,
+    configuration: Option<OsString>,
+) -> Result<Inventory> {
     slurmd.args(arguments_for_report(arguments)).args(["-G", "-v"]);
-    // slurmd has put its configuration's path here, that of its cache if it is configless.
-    slurmd.args(std::env::var_os("SLURM_CONF").into_iter().flat_map(|path| ["-f".into(), path]));
+    slurmd.args(configuration.into_iter().flat_map(|path| ["-f".into(), path]));
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"SLURMD_RECONF") || name == "NOTIFY_SOCKET" {
             slurmd.env_remove(name);
         }
     }
-    keeping_own_limits(|| command::output(slurmd, REPORT_PATIENCE))
-        .cannot("learn the GPUs from slurmd -G")
+    let report = keeping_own_limits(|| command::output(slurmd, REPORT_PATIENCE))
+        .cannot("learn the GPUs from slurmd -G")?;
+    let mut inventory = gres_report::parse(&report, Device::at)?;
+    Drivers::of_this_node().describe(&mut inventory.gpus);
+    Ok(inventory)
 }
 
 /// slurmd's own arguments, which may name the node, less those that would contact anybody.
@@ -95,13 +103,13 @@ fn keeping_own_limits<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 pub fn catch_up(store: &Store) -> Result<()> {
     store.clear_handovers()?;
     for owner in store.owners()? {
-        let is_over = |name: &str| {
-            let record = JobId::try_from(name.to_owned()).and_then(|id| store.job(owner, &id));
+        let is_over = |id: &JobId| {
+            let record = store.job(owner, id);
             // One that cannot be read may be a later release's, and goes with its job's epilog.
             // So does one with logins left in it, since the epilog needs it to end them.
             matches!(record, Ok(Some(record)) if stepd::is_gone(&record.supervisor) && logins_in(&record).is_empty())
         };
-        store.lock(owner)?.retain(|name| !is_over(name))?;
+        store.lock(owner)?.retain(|id| !is_over(id))?;
     }
     let steps = ExternStep::all()?;
     remove_unused_cgroups(&steps);
@@ -121,9 +129,8 @@ fn record_running(store: &Store, step: ExternStep, deadline: Instant) -> Result<
     let asked = Stepd::connect(&step.supervisor, patience)
         .and_then(|mut stepd| Ok((stepd.owner()?, stepd.is_running()?)));
     let (owner, is_running) = asked.cannot_at("ask", &step.supervisor.socket)?;
-    let is_complete =
-        matches!(store.job(owner, &step.job), Ok(Some(record)) if record.shortfall.is_none());
-    if is_complete || !is_running {
+    let whole = store.job(owner, &step.job).ok().flatten().filter(|job| job.shortfall.is_none());
+    if !is_running || whole.as_ref().is_some_and(|job| !job.unfiltered || Settings::is_auditing()) {
         return Ok(());
     }
     let cgroups = Cgroup::all_of(step.supervisor.pid)?;
@@ -133,7 +140,11 @@ fn record_running(store: &Store, step: ExternStep, deadline: Instant) -> Result<
             Err(Error("there was no time left to ask the controller; restart slurmd again".into()))
         }
     };
-    StartingJob::resolve(store, step.clone(), owner, in_time).publish(store, cgroups)?;
+    let job = match whole {
+        Some(record) => StartingJob::from_record(store, step.clone(), record),
+        None => StartingJob::resolve(store, step.clone(), owner, None, in_time),
+    };
+    job.publish(store, cgroups)?;
     // The job may have ended meanwhile, with nobody left to remove the record.
     if stepd::is_gone(&step.supervisor) {
         job_ended(store, owner, &step.job)?;

@@ -5,6 +5,8 @@ use crate::ids::{IdxSet, JobId, comma_list};
 
 pub const JOB_ID: &str = "SLURM_JOB_ID";
 pub const JOB_GPUS: &str = "SLURM_JOB_GPUS";
+/// In a step's environment: an ssh connection from this TCP port is meant for the step's job.
+pub const ANNOUNCED_PORT: &str = "GPUGUARD_FROM_PORT";
 
 /// Only the job's own. A task's or a step's would make Lightning and JAX wait for peers that do
 /// not exist, and would be inherited by a nested sbatch.

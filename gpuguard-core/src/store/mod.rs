@@ -3,38 +3,41 @@
 //! ```text
 //! inventory.json        the node's GPUs
 //! jobs/UID/JOB.json     the records; the owner may read them, through an ACL
+//! jobs/UID/.index.json  their order
+//! jobs/UID/.JOB.starting  a job that will soon have a record
+//! jobs/UID/.choice      the user's standing choice
 //! private/              root's alone: locks, and what the prolog leaves for the job
 //! ```
 
-use std::fs::{DirBuilder, File, OpenOptions, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+mod files;
+mod listing;
+mod standing;
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Error, Result, if_present};
+pub use files::decode;
+use files::{Readers, grant, read, remove, replace};
+pub use listing::{Entry, Listing};
+pub use standing::StandingChoice;
+
+use crate::error::{Context, Result};
 use crate::fail;
 use crate::gpu::Inventory;
 use crate::ids::{IdxSet, JobId, Uid};
-use crate::record::{FORMAT, JobRecord};
+use crate::record::JobRecord;
 use crate::trusted::{Links, TrustedDir};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const INDEX: &str = ".index.json";
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 const INVENTORY: &str = "inventory.json";
 
 pub struct Store {
     root: PathBuf,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
 }
 
 /// What the prolog saw, for the process that will publish the job's record.
@@ -43,13 +46,9 @@ pub struct Handover {
     pub gpus: IdxSet,
     /// `CUDA_VISIBLE_DEVICES` for those GPUs, which names MIG instances by UUID.
     pub visible: String,
-}
-
-#[derive(Clone, Copy)]
-enum Readers {
-    Root,
-    RootAnd(Uid),
-    Everyone,
+    /// The job's place in a heterogeneous job.
+    #[serde(default)]
+    pub member: Option<String>,
 }
 
 impl Store {
@@ -57,23 +56,18 @@ impl Store {
         Self { root: "/run/gpuguard".into() }
     }
 
-    /// Each of `owner`'s records, or what is wrong with it.
+    /// Each of `owner`'s records, or what is wrong with it, in the order in which logins prefer them.
     pub fn jobs_of(&self, owner: Uid) -> Result<Vec<Result<JobRecord>>> {
-        let Some(directory) = self.open(&["jobs", &owner.to_string()])? else {
-            return Ok(Vec::new());
-        };
-        let names = directory.names()?;
-        Ok(names
+        let Some(directory) = self.directory_of(owner)? else { return Ok(Vec::new()) };
+        let jobs = Listing::of(&directory, owner)?.jobs;
+        Ok(jobs
             .iter()
-            .filter_map(|name| read_record(&directory, owner, name).transpose())
+            .filter_map(|job| read_record(&directory, owner, &job.id).transpose())
             .collect())
     }
 
     pub fn job(&self, owner: Uid, id: &JobId) -> Result<Option<JobRecord>> {
-        match self.open(&["jobs", &owner.to_string()])? {
-            Some(directory) => read_record(&directory, owner, &file_name(id)),
-            None => Ok(None),
-        }
+        self.directory_of(owner)?.map_or(Ok(None), |directory| read_record(&directory, owner, id))
     }
 
     /// The users who have records.
@@ -106,6 +100,10 @@ impl Store {
         self.open(&[])?.map_or(Ok(None), |root| read(&root, INVENTORY))
     }
 
+    pub fn inventory_path(&self) -> PathBuf {
+        self.root.join(INVENTORY)
+    }
+
     pub fn put_inventory(&self, inventory: &Inventory) -> Result<()> {
         replace(
             &self.make_directory("", Readers::Everyone)?,
@@ -116,7 +114,7 @@ impl Store {
     }
 
     pub fn remove_inventory(&self) -> Result<()> {
-        remove(&self.root.join(INVENTORY))
+        remove(&self.inventory_path())
     }
 
     pub fn put_handover(&self, id: &JobId, handover: &Handover) -> Result<()> {
@@ -142,8 +140,12 @@ impl Store {
         let names = private.names()?;
         names
             .iter()
-            .filter(|name| name.ends_with(".json"))
+            .filter(|name| id_in_name(name).is_some())
             .try_for_each(|name| remove(&private.path().join(name)))
+    }
+
+    fn directory_of(&self, owner: Uid) -> Result<Option<TrustedDir>> {
+        self.open(&["jobs", &owner.to_string()])
     }
 
     fn open(&self, components: &[&str]) -> Result<Option<TrustedDir>> {
@@ -190,32 +192,62 @@ pub struct OwnersRecords<'a> {
 
 impl OwnersRecords<'_> {
     pub fn put(&self, record: &JobRecord) -> Result<()> {
-        let readers = Readers::RootAnd(self.owner);
-        let directory = self.store.make_directory(&format!("jobs/{}", self.owner), readers)?;
-        replace(&directory, &file_name(&record.id), record, readers)
+        let directory = self.directory()?;
+        let index = self.store.listing(self.owner)?.index_with(record);
+        // Logins can do without these two, so the record is written whatever becomes of them.
+        standing::provide(&directory, self.owner)
+            .and(replace(&directory, INDEX, &index, self.readers()))
+            .unwrap_or_else(|error| tracing::error!("{error}"));
+        replace(&directory, &file_name(&record.id), record, self.readers())
     }
 
     /// Gives `false` where the job has no record.
     pub fn update(&self, id: &JobId, change: impl FnOnce(&mut JobRecord)) -> Result<bool> {
         let Some(mut record) = self.store.job(self.owner, id)? else { return Ok(false) };
         change(&mut record);
-        self.put(&record).map(|()| true)
+        replace(&self.directory()?, &file_name(id), &record, self.readers()).map(|()| true)
     }
 
-    /// Removes every record, readable or not, whose job `keep` turns down.
-    pub fn retain(&self, keep: impl Fn(&str) -> bool) -> Result<()> {
-        let Some(directory) = self.store.open(&["jobs", &self.owner.to_string()])? else {
-            return Ok(());
-        };
+    /// Lets logins wait for the job's record.
+    pub fn mark_starting(&self, id: &JobId) -> Result<()> {
+        let path = self.directory()?.join(marker_name(id));
+        let marker = OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
+        marker.cannot_at("create", &path).map(drop)
+    }
+
+    pub fn unmark_starting(&self, id: &JobId) -> Result<()> {
+        remove(&self.store.root.join(format!("jobs/{}/{}", self.owner, marker_name(id))))
+    }
+
+    pub fn announce(&self, id: &JobId, port: u16) -> Result<()> {
+        let index = self.store.listing(self.owner)?.index_announcing(id, port);
+        replace(&self.directory()?, INDEX, &index, self.readers())
+    }
+
+    /// Removes what there is, readable or not, of every job that `keep` turns down.
+    pub fn retain(&self, keep: impl Fn(&JobId) -> bool) -> Result<()> {
+        let Some(directory) = self.store.directory_of(self.owner)? else { return Ok(()) };
+        let (mut others, mut any_kept) = (Vec::new(), false);
         for name in directory.names()? {
-            if !keep(name.trim_end_matches(".json")) {
-                remove(&directory.path().join(name))?;
+            match id_in_name(&name).or_else(|| id_in_marker(&name)) {
+                Some(id) if keep(&id) => any_kept = true,
+                Some(_) => remove(&directory.path().join(name))?,
+                None => others.push(directory.path().join(name)),
             }
         }
-        match std::fs::remove_dir(directory.path()) {
-            Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
-            removed => removed.cannot_at("remove", directory.path()),
+        if !any_kept {
+            others.iter().try_for_each(|path| remove(path))?;
+            std::fs::remove_dir(directory.path()).cannot_at("remove", directory.path())?;
         }
+        Ok(())
+    }
+
+    fn directory(&self) -> Result<PathBuf> {
+        self.store.make_directory(&format!("jobs/{}", self.owner), self.readers())
+    }
+
+    fn readers(&self) -> Readers {
+        Readers::RootAnd(self.owner)
     }
 }
 
@@ -223,94 +255,25 @@ fn file_name(id: &JobId) -> String {
     format!("{id}.json")
 }
 
-fn read_record(directory: &TrustedDir, owner: Uid, name: &str) -> Result<Option<JobRecord>> {
-    match read::<JobRecord>(directory, name)? {
-        Some(record) if record.owner != owner || file_name(&record.id) != name => {
+fn id_in_name(name: &str) -> Option<JobId> {
+    name.strip_suffix(".json")?.to_owned().try_into().ok()
+}
+
+fn marker_name(id: &JobId) -> String {
+    format!(".{id}.starting")
+}
+
+fn id_in_marker(name: &str) -> Option<JobId> {
+    name.strip_prefix('.')?.strip_suffix(".starting")?.to_owned().try_into().ok()
+}
+
+fn read_record(directory: &TrustedDir, owner: Uid, id: &JobId) -> Result<Option<JobRecord>> {
+    let name = file_name(id);
+    match read::<JobRecord>(directory, &name)? {
+        Some(record) if record.owner != owner || record.id != *id => {
             fail!("{} describes another job", directory.path().join(name).display())
         }
         record => Ok(record),
-    }
-}
-
-fn read<T: DeserializeOwned>(directory: &TrustedDir, name: &str) -> Result<Option<T>> {
-    let text = directory.read(name, MAX_FILE_BYTES, Links::Refuse)?;
-    text.map(|text| decode(&text).cannot_at("read", directory.path().join(name))).transpose()
-}
-
-/// Reads the format number first, so that a later format is never taken for damage or misread.
-pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: u32,
-    }
-    let damaged = |error: serde_json::Error| Error(format!("it is damaged: {error}"));
-    match serde_json::from_str::<Header>(text).map_err(damaged)?.format {
-        FORMAT => serde_json::from_str(text).map_err(damaged),
-        other => fail!("it has format {other}, and this release of gpuguard reads format {FORMAT}"),
-    }
-}
-
-/// Writes beside the file and renames, so that a reader sees the old content or the new.
-fn replace(directory: &Path, name: &str, content: &impl Serialize, readers: Readers) -> Result<()> {
-    let (path, draft) = (directory.join(name), directory.join(format!(".{name}")));
-    let mut bytes =
-        serde_json::to_vec(&Versioned { format: FORMAT, content }).cannot_at("encode", &path)?;
-    bytes.push(b'\n');
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        fail!("{} would be over the limit of {MAX_FILE_BYTES} bytes", path.display());
-    }
-    remove(&draft)?;
-    let written =
-        OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft).and_then(
-            |mut file| {
-                file.write_all(&bytes)?;
-                grant(&file, readers, 0o4)?;
-                std::fs::rename(&draft, &path)
-            },
-        );
-    if written.is_err() {
-        remove(&draft)?;
-    }
-    written.cannot_at("write", &path)
-}
-
-fn remove(path: &Path) -> Result<()> {
-    if_present(std::fs::remove_file(path)).cannot_at("remove", path).map(drop)
-}
-
-/// Gives `readers` the permission bits `access`. One user gets them by ACL, because a group could
-/// be shared with others and an owner could write.
-fn grant(file: &File, readers: Readers, access: u16) -> std::io::Result<()> {
-    let owner = access | 0o2;
-    match readers {
-        Readers::Root => Ok(()),
-        Readers::Everyone => {
-            file.set_permissions(Permissions::from_mode((owner << 6 | access << 3 | access).into()))
-        }
-        Readers::RootAnd(uid) => {
-            // The kernel's form: a version, then tag, permissions and id for the file's owner,
-            // one named user, the group, the mask and others.
-            let entries = [
-                (0x01u16, owner, !0),
-                (0x02, access, uid.0),
-                (0x04, 0, !0),
-                (0x10, access, !0),
-                (0x20, 0, !0),
-            ];
-            let mut acl = 2u32.to_le_bytes().to_vec();
-            for (tag, permissions, id) in entries {
-                acl.extend([tag.to_le_bytes(), permissions.to_le_bytes()].concat());
-                acl.extend(id.to_le_bytes());
-            }
-            let flags = rustix::fs::XattrFlags::empty();
-            if let Err(error) = rustix::fs::fsetxattr(file, "system.posix_acl_access", &acl, flags)
-            {
-                tracing::warn!(
-                    "uid {uid} cannot read its own records, for want of an ACL: {error}"
-                );
-            }
-            Ok(())
-        }
     }
 }
 

@@ -1,9 +1,13 @@
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+
 use proptest::prelude::*;
 
+use super::files::Versioned;
 use super::*;
 use crate::fixtures::{ALICE, job};
 use crate::ids::Idx;
-use crate::record::Step;
+use crate::record::{FORMAT, Step};
 
 fn store_with_job_7() -> (tempfile::TempDir, Store, PathBuf) {
     let directory = tempfile::tempdir().unwrap();
@@ -75,10 +79,56 @@ fn concurrent_updates_are_all_kept() {
 #[test]
 fn a_handover_is_used_once() {
     let (_directory, store, _) = store_with_job_7();
-    let handover = Handover { gpus: [Idx(3)].into(), visible: "3".into() };
+    let handover = Handover { gpus: [Idx(3)].into(), visible: "3".into(), member: None };
     store.put_handover(&8.into(), &handover).unwrap();
     assert_eq!(store.take_handover(&8.into()), Ok(Some(handover)));
     assert_eq!(store.take_handover(&8.into()), Ok(None));
+}
+
+#[test]
+fn the_newest_with_gpus_comes_first_whatever_became_of_the_index() {
+    let (_directory, store, file) = store_with_job_7();
+    for (id, started, gpus) in [(9, 20, &[0][..]), (10, 20, &[1]), (11, 30, &[]), (13, 5, &[])] {
+        store.lock(ALICE).unwrap().put(&job(id, started, gpus)).unwrap();
+    }
+    let order =
+        || crate::ids::comma_list(store.listing(ALICE).unwrap().jobs.iter().map(|job| &job.id));
+    assert_eq!(order(), "10,9,7,11,13");
+    store.lock(ALICE).unwrap().retain(|id| *id != 9.into()).unwrap();
+    assert_eq!(order(), "10,7,11,13");
+    std::fs::write(file.with_file_name(INDEX), "{").unwrap();
+    assert_eq!(order(), "10,7,11,13");
+}
+
+#[test]
+fn an_index_of_format_1_opens_whole() {
+    let text = r#"{"format":1,"jobs":[["42",1798200000000,true,false]],"announcements":[{"job":"42","port":50000,"at_ms":1798200001000}]}"#;
+    let content: listing::Index = decode(text).unwrap();
+    assert_eq!(serde_json::to_string(&Versioned { format: FORMAT, content }).unwrap(), text);
+}
+
+#[test]
+fn the_last_job_takes_the_directory_with_it() {
+    let (_directory, store, file) = store_with_job_7();
+    let records = store.lock(ALICE).unwrap();
+    records.mark_starting(&8.into()).unwrap();
+    records.announce(&7.into(), 50000).unwrap();
+    let listing = store.listing(ALICE).unwrap();
+    assert_eq!([listing.announced_for(50000), listing.announced_for(1)], [Some(&7.into()), None]);
+
+    records.retain(|id| *id == 8.into()).unwrap();
+    assert_eq!(store.listing(ALICE).unwrap().starting, [8.into()]);
+    records.retain(|_| false).unwrap();
+    assert!(!file.parent().unwrap().exists());
+}
+
+#[test]
+fn a_standing_choice_is_for_one_run_of_one_job() {
+    let choice = StandingChoice::of(&7.into(), 1, Some("0"));
+    assert!(choice.is_job(&7.into(), 1) && choice.is_step("0"));
+    assert!(!choice.is_job(&7.into(), 2) && !choice.is_job(&8.into(), 1) && !choice.is_step("1"));
+    // Choices outlive upgrades.
+    assert_eq!(format!("{choice:?}"), "PIN");
 }
 
 proptest! {

@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::check;
 use crate::account::Account;
@@ -73,6 +75,23 @@ pub fn enter_namespace(namespace: BorrowedFd<'_>, kind: i32) -> io::Result<()> {
 pub fn copy_mount_namespace() -> io::Result<()> {
     // SAFETY: a plain number, and this flag leaves the descriptor table shared.
     check(unsafe { libc::unshare(libc::CLONE_NEWNS) }).map(drop)
+}
+
+/// Makes `command` run as `account`. The user can look into that process, so none of this one's
+/// descriptors goes with it: the host may be sshd, and not have marked them all.
+pub fn run_as(command: &mut Command, account: &Account) -> io::Result<()> {
+    let inherited: Vec<RawFd> = open_descriptors()?.into_iter().filter(|&fd| fd > 2).collect();
+    command.uid(account.uid.0).gid(account.gid);
+    // SAFETY: between fork and exec the child makes only system calls, on memory prepared before.
+    unsafe {
+        command.pre_exec(move || {
+            for &fd in &inherited {
+                libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+            Ok(())
+        });
+    }
+    Ok(())
 }
 
 /// Whether `account` could open any of `paths` from this process's cgroups. A child asks, so that

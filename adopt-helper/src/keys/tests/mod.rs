@@ -59,7 +59,7 @@ impl Home {
             trusted_user_ca_keys: Some("cas"),
             authorized_principals_file: self.principals_file,
         };
-        forced_command(auth_info.as_ref(), &login, &sources)
+        restrictions(auth_info.as_ref(), &login, &sources).map(|found| found.command)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The module's options: its own `fence`, and those of pam_slurm_adopt, whose line it replaces.
+//! The PAM module's options: its own `fence`, and those of pam_slurm_adopt, whose line it replaces.
 //! One that would let a login through unconfined is refused by name. docs/pam.md has the table.
 
 #[derive(Debug, Clone, PartialEq)]
@@ -76,7 +76,6 @@ impl Options {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -99,7 +98,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(crate::fixtures::seeded())]
 
         #[test]
         fn an_unsafe_or_unknown_option_is_refused_by_name(

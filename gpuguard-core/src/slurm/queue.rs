@@ -1,0 +1,166 @@
+//! What squeue says of jobs, for the commands that people run. No login ever comes here.
+
+use std::process::Command;
+use std::time::Duration;
+
+use super::{command, hostlist};
+use crate::error::{Error, Result};
+use crate::login::selector::Named;
+
+/// The name is last, since it may hold anything.
+const FIELDS: &str = "JobID:|,JobArrayID:|,State:|,Reason:|,BatchHost:|,NodeList:|,TimeLeft:|,\
+    tres-per-node:|,tres-per-job:|,tres-per-task:|,tres-per-socket:|,Name:|";
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct QueuedJob {
+    pub id: String,
+    member: Option<String>,
+    name: String,
+    pub state: String,
+    pub reason: String,
+    pub nodes: Vec<String>,
+    /// Where the batch script runs, else the first of `nodes`.
+    pub first_node: Option<String>,
+    pub time_left: String,
+    /// The most GPUs that its request can mean on one node, where that can be told.
+    pub gpus_asked: Option<usize>,
+}
+
+impl QueuedJob {
+    pub fn of_user(user: &str) -> Result<Vec<Self>> {
+        Self::fetch(&["--user", user], PATIENCE)
+    }
+
+    pub fn fetch(filter: &[&str], patience: Duration) -> Result<Vec<Self>> {
+        let mut squeue = without_defaults("squeue");
+        squeue.args(["--noheader", "--all", "--array", "--Format", FIELDS]).args(filter);
+        Ok(command::output(squeue, patience)?.lines().filter_map(Self::parse).collect())
+    }
+
+    /// A name's further lines, and squeue's warnings, are no job.
+    pub fn parse(line: &str) -> Option<Self> {
+        let fields: [&str; 12] = line.splitn(12, '|').collect::<Vec<_>>().try_into().ok()?;
+        let [id, member, state, reason, batch_host, nodes, time_left, requests @ .., name] = fields;
+        id.parse::<u32>().ok()?;
+        let nodes = if nodes.is_empty() { Vec::new() } else { hostlist::expand(nodes).ok()? };
+        Some(Self {
+            id: id.into(),
+            member: (member != id).then(|| member.into()),
+            name: name.strip_suffix('|').unwrap_or(name).into(),
+            state: state.into(),
+            reason: reason.into(),
+            first_node: nodes.iter().find(|node| *node == batch_host).or(nodes.first()).cloned(),
+            nodes,
+            time_left: time_left.into(),
+            gpus_asked: gpus_asked(requests),
+        })
+    }
+
+    /// A job that is still starting counts, since a login waits for it.
+    pub fn is_running(&self) -> bool {
+        self.state == "RUNNING"
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.state == "COMPLETING"
+    }
+
+    /// Whether it is a part of a heterogeneous job, and not the first.
+    pub fn is_later_part(&self) -> bool {
+        self.member.as_ref().is_some_and(|id| id.contains('+') && !id.ends_with("+0"))
+    }
+}
+
+impl Named for QueuedJob {
+    fn id(&self) -> &str {
+        &self.id
+    }
+    fn member(&self) -> Option<&str> {
+        self.member.as_deref()
+    }
+    fn name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
+/// Slurm's name for a node need not be one that resolves.
+pub fn address_of(node: &str) -> Result<String> {
+    let mut sinfo = without_defaults("sinfo");
+    sinfo.args(["--noheader", "--all", "--Node", "--format=%o"]).arg(format!("--nodes={node}"));
+    let address = command::output(sinfo, PATIENCE)?.lines().next_back().map(str::to_owned);
+    address.ok_or_else(|| Error(format!("sinfo does not know node {node}")))
+}
+
+/// Tells `node`, through an empty step, that the connection from `port` is meant for `job`.
+pub fn announce(job: &str, node: &str, port: u16) -> Result<()> {
+    let mut srun = without_defaults("srun");
+    srun.args([format!("--jobid={job}"), format!("--nodelist={node}")]);
+    srun.args("--overlap --nodes=1 --ntasks=1 --mpi=none --chdir=/ --export=ALL".split(' '));
+    srun.args(["--job-name=gpuguard-connect", "/bin/true"]);
+    srun.env(super::variables::ANNOUNCED_PORT, port.to_string());
+    command::output(srun, PATIENCE).map(drop)
+}
+
+/// People keep filters and formats in variables, and may be inside some other job.
+fn without_defaults(program: &str) -> Command {
+    let mut command = Command::new(program);
+    let is_default = |name: &str| {
+        ["SQUEUE_", "SINFO_", "SRUN_"].iter().any(|prefix| name.starts_with(prefix))
+            || super::variables::describes_a_job(name)
+    };
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_default)) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// The requests are per node, job, task and socket, each like `gres/gpu:a100:2,gres/nic`.
+fn gpus_asked([node, job, task, socket]: [&str; 4]) -> Option<usize> {
+    let count = |request: &str, resource: &str| -> usize {
+        let of_item = |item: &str| {
+            let mut words = item.strip_prefix("gres")?.get(1..)?.split([':', '=']);
+            words.next().filter(|&name| name == resource)?;
+            Some(
+                words
+                    .next_back()
+                    .and_then(|count| count.parse::<u16>().ok())
+                    .map_or(1, usize::from),
+            )
+        };
+        request.split(',').filter_map(of_item).sum()
+    };
+    let is_open_ended =
+        count(task, "gpu") + count(socket, "gpu") + count(node, "shard") + count(node, "mps") > 0;
+    let asked = [node, job].into_iter().map(|request| count(request, "gpu")).find(|&gpus| gpus > 0);
+    asked.or((!is_open_ended).then_some(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn each_releases_way_of_writing_a_request_is_counted() {
+        assert_eq!(gpus_asked(["gres:gpu:2", "N/A", "N/A", "N/A"]), Some(2));
+        assert_eq!(
+            gpus_asked(["gres/gpu:a100,gres/gpu_mem:9,gres/gpu:h100=2", "", "", ""]),
+            Some(3)
+        );
+        assert_eq!(gpus_asked(["N/A", "gres/gpu:4", "N/A", "N/A"]), Some(4));
+        assert_eq!(gpus_asked(["N/A"; 4]), Some(0));
+        assert_eq!(gpus_asked(["N/A", "N/A", "cpu=2,gres/gpu=1", "N/A"]), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+
+        #[test]
+        fn a_name_changes_no_other_field(name in "[ -~]{0,30}") {
+            let job = QueuedJob::parse(&format!("8|7_1|RUNNING|None|n2|n[1-2]|5:00|||||{name}|")).unwrap();
+            prop_assert_eq!((job.name(), job.member(), job.first_node.as_deref()), (Some(&*name), Some("7_1"), Some("n2")));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! One stored file: its format number, who may read it, and replacing it whole.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result, if_present};
+use crate::fail;
+use crate::ids::Uid;
+use crate::record::FORMAT;
+use crate::trusted::{Links, TrustedDir};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize)]
+pub(super) struct Versioned<T> {
+    pub format: u32,
+    #[serde(flatten)]
+    pub content: T,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Readers {
+    Root,
+    RootAnd(Uid),
+    Everyone,
+}
+
+pub(super) fn read<T: DeserializeOwned>(directory: &TrustedDir, name: &str) -> Result<Option<T>> {
+    let text = directory.read(name, MAX_FILE_BYTES, Links::Refuse)?;
+    text.map(|text| decode(&text).cannot_at("read", directory.path().join(name))).transpose()
+}
+
+/// Reads the format number first, so that a later format is never taken for damage or misread.
+pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let damaged = |error: serde_json::Error| Error(format!("it is damaged: {error}"));
+    match serde_json::from_str::<Header>(text).map_err(damaged)?.format {
+        FORMAT => serde_json::from_str(text).map_err(damaged),
+        other => fail!("it has format {other}, and this release of gpuguard reads format {FORMAT}"),
+    }
+}
+
+/// Writes beside the file and renames, so that a reader sees the old content or the new.
+pub(super) fn replace(
+    directory: &Path,
+    name: &str,
+    content: &impl Serialize,
+    readers: Readers,
+) -> Result<()> {
+    let (path, draft) = (directory.join(name), directory.join(format!(".{name}")));
+    let mut bytes =
+        serde_json::to_vec(&Versioned { format: FORMAT, content }).cannot_at("encode", &path)?;
+    bytes.push(b'\n');
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        fail!("{} would be over the limit of {MAX_FILE_BYTES} bytes", path.display());
+    }
+    remove(&draft)?;
+    let written =
+        OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft).and_then(
+            |mut file| {
+                file.write_all(&bytes)?;
+                grant(&file, readers, 0o4)?;
+                std::fs::rename(&draft, &path)
+            },
+        );
+    if written.is_err() {
+        remove(&draft)?;
+    }
+    written.cannot_at("write", &path)
+}
+
+pub(super) fn remove(path: &Path) -> Result<()> {
+    if_present(std::fs::remove_file(path)).cannot_at("remove", path).map(drop)
+}
+
+/// Gives `readers` the permission bits `access`. One user gets them by ACL, because a group could
+/// be shared with others and an owner could write.
+pub(super) fn grant(file: &File, readers: Readers, access: u16) -> std::io::Result<()> {
+    let owner = access | 0o2;
+    match readers {
+        Readers::Root => Ok(()),
+        Readers::Everyone => {
+            file.set_permissions(Permissions::from_mode((owner << 6 | access << 3 | access).into()))
+        }
+        Readers::RootAnd(uid) => {
+            // The kernel's form: a version, then tag, permissions and id for the file's owner,
+            // one named user, the group, the mask and others.
+            let entries = [
+                (0x01u16, owner, !0),
+                (0x02, access, uid.0),
+                (0x04, 0, !0),
+                (0x10, access, !0),
+                (0x20, 0, !0),
+            ];
+            let mut acl = 2u32.to_le_bytes().to_vec();
+            for (tag, permissions, id) in entries {
+                acl.extend([tag.to_le_bytes(), permissions.to_le_bytes()].concat());
+                acl.extend(id.to_le_bytes());
+            }
+            let flags = rustix::fs::XattrFlags::empty();
+            if let Err(error) = rustix::fs::fsetxattr(file, "system.posix_acl_access", &acl, flags)
+            {
+                tracing::warn!(
+                    "uid {uid} cannot read its own records, for want of an ACL: {error}"
+                );
+            }
+            Ok(())
+        }
+    }
+}
