@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::Version;
+use gpuguard_core::cgroup::{Cgroup, Version};
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fence::{self, units::Unit};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
 
-use crate::system;
+use crate::{installed, system};
 
+pub const SERVICE: &str = "gpuguard-fence.service";
 const RUNTIME_UNITS: &str = "/run/systemd/system";
 const DROP_IN: &str = "gpuguard-fence.conf";
 const NAME_SERVICE_PATIENCE: Duration = Duration::from_secs(10);
@@ -40,6 +41,8 @@ impl Command {
         system::require_root()?;
         let (mut plan, mistake) = Plan::load();
         match self {
+            Self::Up if plan.settings.audit => take_down()?,
+            Self::Refresh { .. } if plan.settings.audit => {}
             Self::Up => {
                 // Settings that could not be read may have named more units, so those stay fenced.
                 let removes = mistake.is_ok();
@@ -54,16 +57,35 @@ impl Command {
                 plan.units.push(Unit::parse(&unit)?);
                 plan.raise()?;
             }
-            Self::Down => {
-                return set_drop_ins(&[], true)
-                    .and_then(|()| fence::lift_except(&[]))
-                    .map(|()| ExitCode::SUCCESS);
-            }
+            Self::Down => return take_down().map(|()| ExitCode::SUCCESS),
             Self::Status if !status(&plan.units) => return Ok(ExitCode::FAILURE),
             Self::Status => {}
         }
         mistake.map(|()| ExitCode::SUCCESS)
     }
+}
+
+/// The units that the fence should cover.
+pub fn units() -> Vec<Unit> {
+    Plan::load().0.units
+}
+
+pub fn open_cgroups() -> Vec<Cgroup> {
+    // A unit that is just starting has a cgroup before its fence, and no process of a user's yet.
+    let open =
+        || fence::cgroups_of(&units()).into_iter().filter(|cgroup| !fence::is_fenced(cgroup));
+    if open().next().is_some() {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    open().collect()
+}
+
+pub fn is_enabled() -> bool {
+    system::run("systemctl", &["is-enabled", SERVICE]).is_ok()
+}
+
+pub fn take_down() -> Result<()> {
+    set_drop_ins(&[], true).and_then(|()| fence::lift_except(&[]))
 }
 
 struct Plan {
@@ -93,9 +115,9 @@ impl Plan {
         let (settings, (sender, resolved)) = (self.settings.clone(), std::sync::mpsc::channel());
         std::thread::spawn(move || sender.send(Exemptions::resolve(&settings)));
         let exempt = resolved.recv_timeout(NAME_SERVICE_PATIENCE).unwrap_or_else(|_| {
-    tracing::error!("the name service did not answer, so only root is exempt until the fence is reloaded");
-    Exemptions::resolve(&Settings::default())
-});
+            tracing::error!("the name service is silent, so only root is exempt until a reload");
+            Exemptions::resolve(&Settings::default())
+        });
         // Units start side by side at boot. A lock that cannot be had must not stop the fence.
         let _lock = Store::of_this_node().lock_named("fence");
         fence::raise(&self.units, &exempt)
@@ -128,7 +150,7 @@ fn start_slices(units: &[Unit]) -> Result<()> {
 
 /// Gives the services among `units` a drop-in, and reloads systemd if that changed a file.
 fn set_drop_ins(units: &[Unit], removes_others: bool) -> Result<()> {
-    let text = drop_in_text()?;
+    let text = drop_in_text();
     let path_of =
         |unit: &Unit| Path::new(RUNTIME_UNITS).join(format!("{}.d", unit.name())).join(DROP_IN);
     let wanted: BTreeMap<PathBuf, String> = units
@@ -158,8 +180,8 @@ fn set_drop_ins(units: &[Unit], removes_others: bool) -> Result<()> {
     system::run("systemctl", &["daemon-reload"]).map(drop)
 }
 
-fn drop_in_text() -> Result<String> {
-    let program = std::env::current_exe().cannot("find this program")?;
+fn drop_in_text() -> String {
+    let program = installed::program();
     // "-": sshd starts even if gpuguard is broken. "+": as root, whatever the unit's User=.
     let mut text =
         format!("[Service]\nExecStartPre=-+\"{}\" fence refresh %n\n", program.display());
@@ -167,5 +189,5 @@ fn drop_in_text() -> Result<String> {
         // Without this, the unit may have no devices cgroup of its own.
         text.push_str("Delegate=devices\n");
     }
-    Ok(text)
+    text
 }

@@ -1,13 +1,22 @@
 //! `gpuguard`: the commands for users and administrators. It is never setuid.
 
+mod connect;
+mod doctor;
 mod fence;
+mod installed;
+mod plugin;
+mod setup;
+mod ssh_config;
+mod sshd;
+mod standing;
+mod status;
+mod strays;
 mod system;
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use gpuguard_core::log::printable;
+use clap::{CommandFactory, Parser, Subcommand};
+use gpuguard_core::error::Result;
 
 /// Keeps each ssh login to the GPUs of its owner's Slurm job.
 #[derive(Parser)]
@@ -19,22 +28,65 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show your jobs on this node and their GPUs; root sees everybody's
+    Status(status::Arguments),
+    /// Choose the job that your next logins to this node enter
+    Use(standing::Arguments),
+    /// Print a Host block that reaches a job on whichever node it runs
+    SshConfig(ssh_config::Arguments),
+    /// Connect standard input and output to sshd on a job's node, as a ProxyCommand
+    Connect(connect::Arguments),
+    /// Show, apply or undo the changes that protect this node
+    Setup(setup::Arguments),
+    /// Check that this node is protected; exits 0 only if it is
+    Doctor(doctor::Arguments),
+    /// List the processes that hold a GPU which their job does not
+    Strays(strays::Arguments),
     /// Keep GPUs from ordinary users outside jobs
     #[command(subcommand)]
     Fence(fence::Command),
+    /// Put the plugin for the installed Slurm release in place; slurmd's unit runs this
+    SelectPlugin,
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// For the package's scripts
+    #[command(subcommand, hide = true)]
+    Package(setup::PackageHook),
+    /// For `doctor --prove`
+    #[command(hide = true)]
+    Probe(doctor::ProbeArguments),
 }
 
 fn main() -> ExitCode {
     gpuguard_core::log::install(|level, line| {
         if level <= tracing::Level::WARN {
-            let _ = writeln!(std::io::stderr(), "gpuguard: {line}");
+            system::warn(line);
         }
     });
-    let outcome = match Arguments::parse().command {
-        Command::Fence(command) => command.run(),
-    };
-    outcome.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "gpuguard: {}", printable(&error.0));
+    run(Arguments::parse().command).unwrap_or_else(|error| {
+        system::warn(&error.0);
         ExitCode::FAILURE
     })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Doctor(arguments) => return arguments.run(),
+        Command::Fence(command) => return command.run(),
+        Command::Status(arguments) => arguments.run()?,
+        Command::Use(arguments) => arguments.run()?,
+        Command::SshConfig(arguments) => arguments.run()?,
+        Command::Connect(arguments) => arguments.run()?,
+        Command::Setup(arguments) => arguments.run()?,
+        Command::Strays(arguments) => arguments.run()?,
+        Command::SelectPlugin => plugin::select()?,
+        Command::Package(hook) => hook.run()?,
+        Command::Probe(arguments) => arguments.run()?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "gpuguard", &mut script);
+            system::print(&String::from_utf8_lossy(&script));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

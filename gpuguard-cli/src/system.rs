@@ -1,12 +1,20 @@
 //! Small effects that several commands share.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
-use gpuguard_core::error::Result;
+use gpuguard_core::account::Account;
+use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
+use gpuguard_core::ids::Uid;
+use gpuguard_core::log::printable;
 use gpuguard_core::slurm::command;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Slurm's health check and cron give a short PATH, or none.
+const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin";
 
 pub fn require_root() -> Result<()> {
     if !rustix::process::geteuid().is_root() {
@@ -15,13 +23,79 @@ pub fn require_root() -> Result<()> {
     Ok(())
 }
 
+pub fn caller() -> Uid {
+    Uid(rustix::process::getuid().as_raw())
+}
+
+pub fn name_of(user: Uid) -> String {
+    Account::by_uid(user).map_or(user.to_string(), |account| account.name.to_string_lossy().into())
+}
+
 pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
     let mut program = Command::new(program);
-    program.args(arguments);
-    command::output(program, Duration::from_secs(120))
+    program.args(arguments).env("PATH", SYSTEM_PATH);
+    command::output(program, PATIENCE)
+}
+
+pub fn unit_property(unit: &str, property: &str) -> Result<String> {
+    Ok(run("systemctl", &["show", "--value", "-p", property, unit])?.trim().to_owned())
+}
+
+/// Tries `check` until it passes. If it never does, its last error is the cause.
+pub fn wait_until(check: impl Fn() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE / 2;
+    loop {
+        match check() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// For a file that is only looked at, where a comment in another encoding does no harm.
+pub fn read_text(path: &Path) -> Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path).cannot_at("read", path)?).into_owned())
+}
+
+pub fn modified(path: &Path) -> Option<SystemTime> {
+    std::fs::metadata(path).and_then(|file| file.modified()).ok()
 }
 
 /// A reader that has gone away, as after `| head`, is no error.
 pub fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+/// One line, whatever `text` holds.
+pub fn say(text: &str) {
+    print(&(printable(text) + "\n"));
+}
+
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "gpuguard: {}", printable(text));
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value).cannot("encode the report")? + "\n"));
+    Ok(())
+}
+
+/// Lines up the columns of `rows` under `heading`.
+pub fn print_table<const COLUMNS: usize>(
+    indent: &str,
+    heading: [&str; COLUMNS],
+    rows: impl Iterator<Item = [String; COLUMNS]>,
+) {
+    let rows: Vec<_> = [heading.map(str::to_owned)]
+        .into_iter()
+        .chain(rows.map(|row| row.map(|cell| printable(&cell))))
+        .collect();
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    for row in &rows {
+        let cells: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        print(&format!("{indent}{}\n", cells.trim_end()));
+    }
 }

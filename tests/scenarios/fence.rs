@@ -97,8 +97,8 @@ fn every_route_is_closed_through_reloads_and_restarts(node: &Node) {
 }
 
 fn it_is_up_after_a_reboot(node: &Node) {
-    node.undo_later("systemctl -q disable gpuguard-fence; rm -f /etc/cron.d/early");
-    node.root("systemctl -q enable gpuguard-fence; echo '@reboot alice /usr/local/bin/gpus >/run/lab/out/early' >/etc/cron.d/early");
+    node.undo_later("rm -f /etc/cron.d/early");
+    node.root("echo '@reboot alice /usr/local/bin/gpus >/run/lab/out/early' >/etc/cron.d/early");
     node.reboot();
     assert_eq!(node.root("await '[ -s /run/lab/out/early ]'; cat /run/lab/out/early"), "none");
     node.root("systemctl start slurmctld slurmd; await '[ $(sinfo -h -p gpu -o %t) = idle ]'");

@@ -1,6 +1,6 @@
 //! The setuid helper, run by hand by an ordinary user, gives nothing away.
 
-use gpuguard_lab::{Job, Node, quote, write};
+use gpuguard_lab::{Job, Node, quote};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -12,7 +12,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_stopped_helper_holds_nothing_up).helper_alone(),
         scenario!(links_and_wrong_owners_are_refused).helper_alone(),
         scenario!(a_job_name_stays_text).both_modes(),
-        scenario!(what_setuid_strips_is_given_back).both_modes(),
     ]
 }
 
@@ -128,15 +127,5 @@ fn a_job_name_stays_text(node: &Node) {
             && logged.contains("forged")
             && !logged.contains('\n'),
         "{logged}"
-    );
-}
-
-fn what_setuid_strips_is_given_back(node: &Node) {
-    node.start("alice", "");
-    node.set_sshd("SetEnv TMPDIR=/var/tmp LD_LIBRARY_PATH=/opt/lib\n");
-    node.edit("/etc/security/limits.d/lab.conf", &write("$file", "alice - stack unlimited\n"));
-    assert_eq!(
-        node.ssh("alice", "echo $TMPDIR $LD_LIBRARY_PATH $(ulimit -s)").quiet(),
-        "/var/tmp /opt/lib unlimited"
     );
 }

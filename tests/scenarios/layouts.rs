@@ -287,7 +287,7 @@ fn run_in_job_has_no_prolog(node: &Node) {
 }
 
 /// Only the backfill scheduler starts a heterogeneous job, and only on separate nodes.
-fn two_nodes(cell: Cell) -> Cluster {
+pub fn two_nodes(cell: Cell) -> Cluster {
     Cluster {
         settings: "SchedulerParameters=batch_sched_delay=0,bf_interval=1".into(),
         ..two_types(cell)

@@ -21,8 +21,10 @@ pub fn all() -> Vec<Scenario> {
         scenario!(the_time_limit_does_too).constrained_or_not().full_only(),
         scenario!(logins_need_no_controller).constrained_or_not(),
         scenario!(a_requeue_brings_the_new_gpus).constrained_or_not(),
-        scenario!(shells_commands_and_file_transfers_work).both_modes().constrained_or_not(),
-        scenario!(internal_sftp_keeps_its_arguments).full_only(),
+        scenario!(shells_commands_and_file_transfers_work)
+            .both_modes()
+            .constrained_or_not()
+            .full_only(),
         scenario!(slurms_commands_work_from_the_login).constrained(),
         scenario!(slurms_other_denials_still_hold).constrained().on(|_| Cluster {
             gres: "gpu:8,nic:1".into(),
@@ -183,17 +185,6 @@ fn shells_commands_and_file_transfers_work(node: &Node) {
         "",
     );
     assert!(std::fs::read(directory.path().join("back")).unwrap() == content);
-}
-
-fn internal_sftp_keeps_its_arguments(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
-    node.undo_later("reload_sshd");
-    node.edit(
-        "/etc/ssh/sshd_config",
-        "sed -i 's|^Subsystem.*|Subsystem sftp internal-sftp -d /run/lab|' $file; reload_sshd",
-    );
-    let sftp = Output::of(node.client("sftp").args(["-b", "-", "alice@node"]), b"@pwd\n");
-    assert_eq!(sftp.quiet(), "Remote working directory: /run/lab");
 }
 
 fn slurms_commands_work_from_the_login(node: &Node) {

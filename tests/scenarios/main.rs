@@ -1,7 +1,9 @@
 //! The scenarios: gpuguard on real nodes, with real Slurm, sshd, PAM, systemd and cgroups.
 //! The GPUs are device nodes with no driver, so the kernel's verdict is real and CUDA is absent.
 
+mod choice;
 mod differential;
+mod doctor;
 mod faults;
 mod fence;
 mod helper;
@@ -9,10 +11,14 @@ mod keys;
 mod layouts;
 mod login;
 mod namespaces;
+mod package;
 mod pam;
 mod records;
 mod runner;
+mod setup;
 mod soak;
+mod unnoticed;
+mod users;
 
 fn main() -> std::process::ExitCode {
     let groups = [
@@ -25,6 +31,12 @@ fn main() -> std::process::ExitCode {
         helper::all,
         faults::all,
         fence::all,
+        choice::all,
+        users::all,
+        unnoticed::all,
+        setup::all,
+        doctor::all,
+        package::all,
         differential::all,
         soak::all,
     ];

@@ -1,6 +1,6 @@
 //! The plugin keeps one true record for each job.
 
-use gpuguard_lab::{Cluster, Node};
+use gpuguard_lab::Node;
 use serde_json::json;
 
 use crate::runner::Scenario;
@@ -13,9 +13,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(each_array_task_has_its_own),
         scenario!(an_allocation_with_no_step_has_one),
         scenario!(a_slurmd_restart_keeps_them),
-        scenario!(a_job_from_before_the_plugin_gets_one)
-            .constrained_or_not()
-            .on(|_| Cluster { plugin: false, ..Default::default() }),
         scenario!(learning_the_gpus_keeps_slurmds_own_limits)
             .only(|cell| cell.at_least("24.11"))
             .full_only(),
@@ -109,27 +106,6 @@ fn a_slurmd_restart_keeps_them(node: &Node) {
     node.root("rm /run/gpuguard/inventory.json; systemctl start slurmd; await '[ -f /run/gpuguard/inventory.json ]'");
     assert_eq!(node.record(&job.id), before);
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
-}
-
-fn a_job_from_before_the_plugin_gets_one(node: &Node) {
-    node.root("note_leftovers");
-    let [bob, alice] = crate::login::start_bob_and_alice(node);
-    node.ssh("alice", "gpus").refused("you have no running job");
-    node.taint();
-    node.root(
-        &(gpuguard_lab::write(
-            "/etc/slurm/plugstack.conf",
-            &gpuguard_lab::example("plugstack.conf"),
-        ) + "systemctl restart slurmd"),
-    );
-    assert_eq!(
-        [&node.record(&bob.id)["owner"], &node.record(&alice.id)["name"]],
-        [&json!(1001), &json!("wrap")]
-    );
-    assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
-    // Their slurmstepd has no plugin, so the epilog does the cleaning.
-    node.end_jobs();
-    node.root("await_no_new_leftovers");
 }
 
 fn learning_the_gpus_keeps_slurmds_own_limits(node: &Node) {

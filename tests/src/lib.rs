@@ -11,9 +11,11 @@ mod setup;
 mod vm;
 
 pub use cell::{CELLS, Cell};
+pub use install::{PACKAGE, package};
 pub use node::{Job, Node};
 pub use output::Output;
 pub use setup::{Cluster, Mode, Setup, example, write};
+pub use vm::free_ports;
 
 /// One word for the shell.
 pub fn quote(text: &str) -> String {

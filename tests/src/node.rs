@@ -1,6 +1,7 @@
 //! A running node, as the scenarios see it.
 
 use std::cell::RefCell;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use crate::setup::{Cluster, Mode, Setup, example, write};
@@ -54,7 +55,6 @@ impl Node {
             mode: None.into(),
             undo: Vec::new().into(),
         };
-        node.root(&write("/etc/systemd/logind.conf.d/gpuguard.conf", &example("logind.conf")));
         // Starting a user's manager for each login would take longer than the login.
         node.root(&write(
             "/etc/systemd/logind.conf.d/lab.conf",
@@ -77,13 +77,13 @@ impl Node {
     }
 
     pub fn set_up(&self, setup: &Setup) {
-        self.set_mode(setup.mode);
         self.set_cluster(&setup.cluster);
+        self.set_mode(setup.mode);
     }
 
     pub fn set_mode(&self, mode: Mode) {
         for node in self.all().filter(|node| node.mode.take() != Some(mode)) {
-            node.root(&mode.script(node.cell()));
+            node.root(&mode.script());
         }
         self.all().for_each(|node| *node.mode.borrow_mut() = Some(mode));
     }
@@ -161,6 +161,29 @@ impl Node {
     /// ssh, scp or sftp on the host, which knows this node as `node`.
     pub fn client(&self, program: &str) -> Command {
         self.vm.client(program)
+    }
+
+    /// Runs a script on the host, in `directory`, where ssh and all that is built on it know the hosts
+    /// `node`, `login` and `control`. A file `config` there comes before the lab's own.
+    pub fn as_client(&self, directory: &Path, script: &str) -> Output {
+        let (here, labs) = (directory.display(), self.ssh_config());
+        let prepare = format!(
+            "mkdir -p bin; printf 'Include {here}/config\\nInclude {}\\n' >bin/config
+             for program in ssh scp sftp; do
+                 printf '#!/bin/sh\\nexec /usr/bin/%s -F {here}/bin/config \"$@\"\\n' $program >bin/$program; chmod +x bin/$program
+             done; PATH={here}/bin:$PATH\n",
+            labs.display()
+        );
+        let mut bash = Command::new("timeout");
+        bash.args(["900", "bash", "-c", &(prepare + script)])
+            .current_dir(directory)
+            .env_remove("SSH_AUTH_SOCK");
+        Output::of(&mut bash, &[])
+    }
+
+    /// Copies the tree under `directory` onto the node's root.
+    pub fn unpack(&self, directory: &Path) {
+        install::unpack(&self.vm, directory);
     }
 
     pub fn ssh_config(&self) -> std::path::PathBuf {

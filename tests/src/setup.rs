@@ -1,6 +1,7 @@
-//! How a node is configured. Whatever concerns gpuguard comes from slurm-conf-examples/.
+//! How a node is configured. Slurm's side comes from slurm-conf-examples/, and gpuguard's from
+//! `gpuguard setup`.
 
-use crate::{Cell, quote, repository};
+use crate::{quote, repository};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
@@ -111,42 +112,18 @@ impl Cluster {
 
 impl Mode {
     /// The script that takes sshd, PAM and the fence from any mode to this one.
-    pub(crate) fn script(self, cell: Cell) -> String {
-        let mut script =
-            "cp -a /etc/pam.d.stock/. /etc/pam.d; rm -f /etc/ssh/sshd_config.d/gpuguard.conf\n"
-                .to_owned();
-        script += &write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml"));
-        let append = |service: &str, name: &str| {
-            let file = format!("/etc/pam.d/{service}");
-            format!(
-                "[ -f {file} ] || cp /usr/lib/pam.d/{service} {file}; printf %s {} >>{file}\n",
-                quote(&example(name))
-            )
+    pub(crate) fn script(self) -> String {
+        let stock_pam = "cp -a /etc/pam.d.stock/. /etc/pam.d";
+        let settings = write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml"));
+        let setup = match self {
+            Self::ForceCommand => "--apply --mode force-command".into(),
+            Self::HelperAlone => {
+                format!("--apply --mode force-command; {stock_pam}; gpuguard fence down")
+            }
+            Self::Pam => "--apply --mode pam".into(),
+            Self::Off => "--undo".to_owned(),
         };
-        if matches!(self, Self::ForceCommand | Self::HelperAlone) {
-            script +=
-                &write("/etc/ssh/sshd_config.d/gpuguard.conf", &example("sshd-force-command.conf"));
-        }
-        script += if self == Self::Pam { "chmod 755" } else { "chmod 4755" };
-        script += " /usr/bin/gpuguard-adopt\n";
-        if matches!(self, Self::ForceCommand | Self::Pam) {
-            script += &format!(
-                "printf %s {} | cat - /etc/pam.d.stock/sshd >/etc/pam.d/sshd\n",
-                quote(&example("pam-account.conf"))
-            );
-            for service in
-                ["sshd", "login", "cron", "atd", "systemd-user"].into_iter().filter(|_| cell.v1)
-            {
-                script += &append(service, "pam-fence.conf");
-            }
-            if self == Self::Pam {
-                script += &append("sshd", "pam-session.conf");
-            }
-            script += "systemctl start gpuguard-fence\n";
-        } else {
-            script += "systemctl stop gpuguard-fence; gpuguard fence down\n";
-        }
-        script + "reload_sshd\n"
+        format!("{stock_pam}\n{settings}gpuguard setup {setup}")
     }
 }
 

@@ -15,7 +15,7 @@ const BOOT_PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Vm {
     pub cell: Cell,
-    /// Holds the console's log, and the `ssh_config` that has the hosts `control` and `node`.
+    /// Holds the console's log, and the `ssh_config` that has the hosts `control`, `login` and `node`.
     pub directory: PathBuf,
     /// `None` for a machine that is kept running between runs.
     qemu: Option<Child>,
@@ -94,7 +94,7 @@ impl Vm {
         let (key, directory) = (self.cell.image_directory().join("key"), self.directory.display());
         let config = format!(
             "Host control\n Port {control}\n User root\n ControlMaster auto\n ControlPath {directory}/control\n \
-             ControlPersist 600\n ServerAliveInterval 10\nHost *\n HostName 127.0.0.1\n Port {node}\n IdentityFile {}\n \
+             ControlPersist 600\n ServerAliveInterval 10\nHost login\n Port {control}\nHost *\n HostName 127.0.0.1\n Port {node}\n IdentityFile {}\n \
              IdentitiesOnly yes\n StrictHostKeyChecking no\n UserKnownHostsFile {directory}/known_hosts\n HostKeyAlias lab\n \
              KexAlgorithms curve25519-sha256\n ConnectTimeout 60\n BatchMode yes\n",
             key.display()

@@ -1,0 +1,187 @@
+//! `gpuguard doctor`: the whole chain, as it is running. docs/troubleshooting.md lists the checks.
+
+mod logins;
+mod prove;
+mod slurm;
+
+use std::process::ExitCode;
+
+use gpuguard_core::error::Result;
+use gpuguard_core::settings::Settings;
+use serde::Serialize;
+
+use crate::setup::Mode;
+use crate::{fence, system};
+pub use prove::ProbeArguments;
+pub use slurm::{unmet_requirements, unrecorded_jobs};
+
+const SET_UP: &str = "run gpuguard setup --apply";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also enter each running job, and show which GPUs a login reaches
+    #[arg(long)]
+    prove: bool,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    protected: bool,
+    mode: Option<Mode>,
+    pub findings: Vec<Finding>,
+    proofs: Vec<prove::Proof>,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: Check,
+    level: Level,
+    pub message: String,
+    pub fix: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    Settings,
+    Audit,
+    Slurm,
+    ConstrainDevices,
+    Release,
+    Plugin,
+    IdxMap,
+    Records,
+    Sshd,
+    Keys,
+    Pam,
+    Helper,
+    Fence,
+    RemoveIpc,
+    Selinux,
+    Prove,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Problem,
+    Advice,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<ExitCode> {
+        system::require_root()?;
+        let mut report = examine();
+        if self.prove {
+            report.attempt(Check::Prove, prove::each_job);
+        }
+        report.protected = !report.findings.iter().any(Finding::is_problem);
+        if self.json {
+            system::print_json(&report)?;
+        } else {
+            report.findings.iter().for_each(Finding::print);
+            prove::print(&report.proofs);
+            match report.mode.filter(|_| report.protected) {
+                Some(mode) => system::say(&format!("This node is protected, in {mode} mode.")),
+                None => system::say("This node is not protected."),
+            }
+        }
+        Ok(if report.protected { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+pub fn examine() -> Report {
+    let mut report = Report::default();
+    let settings = Settings::load().unwrap_or_else(|error| {
+        report.problem(Check::Settings, format!("{error}, so users are refused"), "mend the file");
+        Settings::default()
+    });
+    slurm::examine(&mut report);
+    report.attempt(Check::Sshd, |report| logins::examine(report, &settings));
+    if settings.audit {
+        report.mode = Some(Mode::Audit);
+        let fix = "run gpuguard setup --apply --mode force-command, or --mode pam";
+        report.problem(Check::Audit, "gpuguard is in audit mode, and only logs", fix);
+    } else {
+        examine_fence(&mut report);
+        examine_logind(&mut report);
+    }
+    if std::fs::read("/sys/fs/selinux/enforce").is_ok_and(|state| state.starts_with(b"1")) {
+        let fix = "try a user's login, look for denials with ausearch -m avc, and allow them in a local policy";
+        report.advice(
+            Check::Selinux,
+            "SELinux is enforcing, and gpuguard is untested with it",
+            fix,
+        );
+    }
+    report
+}
+
+fn examine_fence(report: &mut Report) {
+    let fix = format!("run systemctl reload-or-restart {}", fence::SERVICE);
+    let open: Vec<_> =
+        fence::open_cgroups().iter().map(|cgroup| cgroup.path.display().to_string()).collect();
+    if !open.is_empty() {
+        report.problem(
+            Check::Fence,
+            format!("users can open GPUs outside jobs, in {}", open.join(", ")),
+            fix,
+        );
+    }
+    if !fence::is_enabled() {
+        let fix = format!("run systemctl enable {}", fence::SERVICE);
+        report.problem(Check::Fence, "the fence will not be up after a reboot", fix);
+    }
+}
+
+fn examine_logind(report: &mut Report) {
+    let property = "--auto-start=no get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager RemoveIPC";
+    if system::run("busctl", &property.split(' ').collect::<Vec<_>>())
+        .is_ok_and(|value| value.trim() == "b true")
+    {
+        let message =
+            "logind has RemoveIPC on, so logging out deletes the shared memory of the user's jobs";
+        report.advice(
+            Check::RemoveIpc,
+            message,
+            "set RemoveIPC=no in logind.conf.d, and restart systemd-logind",
+        );
+    }
+}
+
+impl Report {
+    fn problem(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+        self.findings.push(Finding::new(check, Level::Problem, message, fix));
+    }
+
+    fn advice(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+        self.findings.push(Finding::new(check, Level::Advice, message, fix));
+    }
+
+    /// What cannot be checked does not count as sound.
+    fn attempt(&mut self, check: Check, examine: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = examine(self) {
+            self.problem(check, error.0, "mend that, and run gpuguard doctor again");
+        }
+    }
+}
+
+impl Finding {
+    fn new(check: Check, level: Level, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { check, level, message: message.into(), fix: fix.into() }
+    }
+
+    pub fn is_problem(&self) -> bool {
+        self.level == Level::Problem
+    }
+
+    pub fn print(&self) {
+        let check = serde_json::json!(self.check);
+        let level = if self.is_problem() { "PROBLEM" } else { "advice " };
+        system::say(&format!("{level} {}: {}.", check.as_str().unwrap_or_default(), self.message));
+        system::say(&format!("        Fix: {}", self.fix));
+    }
+}

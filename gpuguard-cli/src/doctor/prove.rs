@@ -1,0 +1,138 @@
+//! `doctor --prove`: a child goes a login's way into each job, and reports what it can open.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use gpuguard_core::account::Account;
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::filter::Filter;
+use gpuguard_core::gpu::Gpu;
+use gpuguard_core::ids::{JobId, Uid, comma_list};
+use gpuguard_core::login::{Hints, Refusal, choose};
+use gpuguard_core::settings::Settings;
+use gpuguard_core::store::Store;
+use gpuguard_core::sys::process::any_reachable_as;
+use serde::Serialize;
+
+use super::{Check, Report};
+use crate::{installed, system};
+
+type Files = BTreeSet<PathBuf>;
+
+#[derive(clap::Args)]
+pub struct ProbeArguments {
+    owner: u32,
+    job: String,
+}
+
+#[derive(Serialize)]
+pub struct Proof {
+    job: JobId,
+    user: String,
+    holds: Files,
+    reaches: Files,
+}
+
+impl ProbeArguments {
+    /// Prints the files as JSON, or `null` for a job that is not running.
+    pub fn run(self) -> Result<()> {
+        system::require_root()?;
+        let (account, settings) = (Account::by_uid(Uid(self.owner))?, Settings::load()?);
+        let entered =
+            choose(&account, Hints { wanted: Some(&self.job), ..Hints::default() }, &settings)
+                .and_then(|mut choice| choice.enter(&account, &settings));
+        match entered {
+            Err(
+                Refusal::Stale(_)
+                | Refusal::Ending(_)
+                | Refusal::Suspended(_)
+                | Refusal::NotYours { .. },
+            ) => {
+                return system::print_json(&None::<Files>);
+            }
+            Err(refusal) => {
+                return Err(refusal.cause().cloned().unwrap_or(Error(refusal.to_string())));
+            }
+            Ok(_) => {}
+        }
+        let inventory = Store::of_this_node().inventory()?.unwrap_or_default();
+        let mut reached = Files::new();
+        for file in Filter::deny_all_gpus(&inventory).closed_files(&inventory) {
+            if any_reachable_as(&account, &[&file.path]).cannot_at("probe", &file.path)? {
+                reached.insert(file.path);
+            }
+        }
+        system::print_json(&reached)
+    }
+}
+
+pub fn each_job(report: &mut Report) -> Result<()> {
+    let store = Store::of_this_node();
+    let program = installed::program().to_string_lossy().into_owned();
+    for owner in store.owners()? {
+        // Audit mode moves nothing into a job, and has no filter there to prove.
+        for job in store.jobs_of(owner)?.into_iter().flatten().filter(|job| !job.unfiltered) {
+            let fix = "see the cause in docs/troubleshooting.md";
+            let probed = system::run(&program, &["probe", &owner.to_string(), job.id.as_str()])
+                .and_then(|said| {
+                    serde_json::from_str::<Option<Files>>(&said).cannot("read the probe's answer")
+                });
+            let reaches = match probed {
+                Ok(Some(files)) => files,
+                Ok(None) => continue,
+                Err(error) => {
+                    report.problem(
+                        Check::Prove,
+                        format!("a login to job {} is refused: {error}", job.id),
+                        fix,
+                    );
+                    continue;
+                }
+            };
+            let holds: Files =
+                job.gpus.iter().flat_map(Gpu::all_devices).map(|file| file.path.clone()).collect();
+            if let Some(foreign) = reaches.difference(&holds).next() {
+                report.problem(
+                    Check::Prove,
+                    format!(
+                        "a login to job {} reaches {}, which it does not hold",
+                        job.id,
+                        foreign.display()
+                    ),
+                    fix,
+                );
+            }
+            if let Some(own) = job
+                .gpus
+                .iter()
+                .flat_map(|gpu| &gpu.devices)
+                .find(|file| !reaches.contains(&file.path))
+            {
+                let message =
+                    format!("a login to job {} cannot open its own {}", job.id, own.path.display());
+                report.advice(Check::Prove, message, "check that file's owner and mode");
+            }
+            report.proofs.push(Proof { job: job.id, user: system::name_of(owner), holds, reaches });
+        }
+    }
+    Ok(())
+}
+
+pub fn print(proofs: &[Proof]) {
+    let names = |files: &Files| match files.is_empty() {
+        true => "no GPU".into(),
+        false => {
+            comma_list(files.iter().map(|file| file.strip_prefix("/dev").unwrap_or(file).display()))
+        }
+    };
+    let row = |proof: &Proof| {
+        [proof.job.to_string(), proof.user.clone(), names(&proof.holds), names(&proof.reaches)]
+    };
+    if !proofs.is_empty() {
+        system::print_table(
+            "",
+            ["JOB", "USER", "HOLDS", "A LOGIN REACHES"],
+            proofs.iter().map(row),
+        );
+    }
+}

@@ -1,0 +1,247 @@
+//! Slurm's side: its settings and release, the plugin, the IDX map and the records.
+
+use std::time::Duration;
+
+use gpuguard_core::error::Result;
+use gpuguard_core::filter::Filter;
+use gpuguard_core::gpu::Device;
+use gpuguard_core::gpu::driver::NVIDIA_MAJOR;
+use gpuguard_core::ids::JobId;
+use gpuguard_core::record::now_ms;
+use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::extern_step::ExternStep;
+use gpuguard_core::slurm::site::{Keys, Site, release_of};
+use gpuguard_core::slurm::stepd::{self, Stepd};
+use gpuguard_core::store::Store;
+
+use super::{Check, Finding, Level, Report, SET_UP};
+use crate::{installed, plugin, system};
+
+const RESTART: &str = "run systemctl restart slurmd; the jobs keep running";
+/// A health check must not take a job that is just starting for a fault.
+const GRACE_MS: u64 = 5_000;
+
+pub fn examine(report: &mut Report) {
+    match Site::of_this_node() {
+        Ok(site) => {
+            report.attempt(Check::Slurm, |report| examine_settings(report, &site));
+            report.attempt(Check::Plugin, |report| examine_plugin(report, &site));
+            report.attempt(Check::IdxMap, |report| examine_map(report, &site));
+        }
+        Err(error) => report.problem(Check::Slurm, error.0, "run systemctl start slurmd"),
+    }
+    report.attempt(Check::Records, examine_records);
+}
+
+/// The settings without which no login could be adopted.
+pub fn unmet_requirements(running: &Keys) -> Vec<Finding> {
+    let requirements = [
+        (
+            "prologflags",
+            "contain",
+            "PrologFlags=Contain",
+            "jobs have no extern step to adopt logins",
+        ),
+        (
+            "proctracktype",
+            "cgroup",
+            "ProctrackType=proctrack/cgroup",
+            "logins would not end with their jobs",
+        ),
+    ];
+    let finding = |(_, _, line, effect)| {
+        let fix = format!("add {line} to slurm.conf, and restart slurmctld and slurmd");
+        Finding::new(
+            Check::Slurm,
+            Level::Problem,
+            format!("Slurm runs without {line}, so {effect}"),
+            fix,
+        )
+    };
+    requirements
+        .into_iter()
+        .filter(|(key, item, ..)| !running.lists(key, item))
+        .map(finding)
+        .collect()
+}
+
+/// Running jobs, older than `grace_ms`, whose owners cannot log in for want of a record.
+pub fn unrecorded_jobs(grace_ms: u64) -> Result<Vec<JobId>> {
+    let (store, is_auditing) = (Store::of_this_node(), Settings::is_auditing());
+    let lacks_record = |step: &ExternStep| {
+        let mut stepd = Stepd::connect(&step.supervisor, Duration::from_secs(1)).ok()?;
+        let owner = stepd.owner().ok()?;
+        let is_starting =
+            store.listing(owner).is_ok_and(|listing| listing.starting.contains(&step.job));
+        let record = store.job(owner, &step.job).ok().flatten();
+        let has_one = record.is_some_and(|job| {
+            job.supervisor == step.supervisor && (is_auditing || !job.unfiltered)
+        });
+        let is_old = now_ms().saturating_sub(step.started_ms().ok()?) >= grace_ms;
+        // Asked last, since a job loses its record only after it has stopped running.
+        Some(!has_one && !is_starting && is_old && stepd.is_running().ok()?)
+    };
+    Ok(ExternStep::all()?
+        .into_iter()
+        .filter(|step| lacks_record(step) == Some(true))
+        .map(|step| step.job)
+        .collect())
+}
+
+fn examine_settings(report: &mut Report, site: &Site) -> Result<()> {
+    let open_steps = "so the jobs' own steps can open every GPU";
+    match &site.settings {
+        Ok(running) => {
+            report.findings.extend(unmet_requirements(running));
+            if !running.lists("taskplugin", "cgroup") {
+                let fix =
+                    "add task/cgroup to TaskPlugin in slurm.conf, and restart slurmctld and slurmd";
+                report.problem(
+                    Check::ConstrainDevices,
+                    format!("Slurm runs without task/cgroup, {open_steps}"),
+                    fix,
+                );
+            }
+        }
+        // Logins go on without the controller.
+        Err(error) => report.advice(
+            Check::Slurm,
+            format!("Slurm's settings were not checked: {error}"),
+            "start slurmctld",
+        ),
+    }
+    if !site.cgroup_settings()?.is_on("constraindevices") {
+        let fix = "set ConstrainDevices=yes in cgroup.conf, and restart slurmd";
+        report.problem(
+            Check::ConstrainDevices,
+            format!("ConstrainDevices is off, {open_steps}"),
+            fix,
+        );
+    }
+    Ok(())
+}
+
+fn examine_plugin(report: &mut Report, site: &Site) -> Result<()> {
+    let release = release_of(&site.slurmd.program)?;
+    match plugin::for_release(&release) {
+        Err(_) => {
+            let fix = format!(
+                "upgrade gpuguard, or in its source run: {}",
+                plugin::build_command(&release)
+            );
+            report.problem(
+                Check::Release,
+                format!("there is no plugin for Slurm {release}, so new jobs admit no login"),
+                fix,
+            );
+        }
+        Ok(right) if installed::plugin_link().canonicalize().ok() != right.canonicalize().ok() => {
+            report.problem(
+                Check::Release,
+                format!("the plugin for Slurm {release} is not the one in place"),
+                RESTART,
+            );
+        }
+        Ok(_) => {}
+    }
+    if !plugin::is_listed(&site.plugstack(), &system::read_text)? {
+        report.problem(
+            Check::Plugin,
+            format!("{} does not load the plugin", site.plugstack().display()),
+            SET_UP,
+        );
+        return Ok(());
+    }
+    match site.slurmd.loaded_plugin() {
+        None => {
+            report.problem(Check::Plugin, "the running slurmd has not loaded the plugin", RESTART)
+        }
+        Some(file) if file.ends_with("(deleted)") => {
+            report.advice(Check::Plugin, "slurmd itself still has the plugin from before an upgrade; new jobs have the new one", RESTART);
+        }
+        Some(_) => {}
+    }
+    Ok(())
+}
+
+fn examine_map(report: &mut Report, site: &Site) -> Result<()> {
+    let store = Store::of_this_node();
+    let Some(inventory) = store.inventory()? else {
+        let fix = "see what slurmd's log and slurmd -G say, and restart slurmd";
+        report.problem(
+            Check::IdxMap,
+            "slurmd has not reported this node's GPUs, so logins get none",
+            fix,
+        );
+        return Ok(());
+    };
+    for gpu in &inventory.gpus {
+        for device in
+            gpu.devices.iter().filter(|device| Device::at(&device.path).as_ref() != Some(device))
+        {
+            let message = format!(
+                "IDX {} was {} with the number {}, and that file has gone or changed",
+                gpu.idx,
+                device.path.display(),
+                device.number
+            );
+            report.problem(
+                Check::IdxMap,
+                message,
+                "mend the driver or gres.conf, and restart slurmd",
+            );
+        }
+    }
+    let files = Filter::deny_all_gpus(&inventory).except(&inventory.gpus).closed_files(&inventory);
+    for unlisted in files.iter().filter(|file| file.number.major == NVIDIA_MAJOR) {
+        let message = format!(
+            "{} is not in gres.conf, so Slurm leaves it open to every job's steps",
+            unlisted.path.display()
+        );
+        report.advice(Check::IdxMap, message, "list it in gres.conf, unless that is meant");
+    }
+    if system::modified(&site.directory.join("gres.conf"))
+        > system::modified(&store.inventory_path())
+        && !site.is_configless
+    {
+        report.advice(Check::IdxMap, "gres.conf has changed since slurmd loaded it", RESTART);
+    }
+    Ok(())
+}
+
+fn examine_records(report: &mut Report) -> Result<()> {
+    for job in unrecorded_jobs(GRACE_MS)? {
+        report.problem(
+            Check::Records,
+            format!("job {job} is running with no usable record, so its owner cannot log in"),
+            RESTART,
+        );
+    }
+    let store = Store::of_this_node();
+    for owner in store.owners()? {
+        for record in store.jobs_of(owner)? {
+            match record {
+                Err(error) => report.advice(Check::Records, error.0, RESTART),
+                Ok(job) if stepd::is_gone(&job.supervisor) => {
+                    let message = format!(
+                        "the record of job {} is stale, since its slurmstepd has gone",
+                        job.id
+                    );
+                    report.advice(
+                        Check::Records,
+                        message,
+                        "cancel the job if Slurm still lists it, else restart slurmd",
+                    );
+                }
+                Ok(job) => job.shortfall.iter().for_each(|why| {
+                    report.advice(
+                        Check::Records,
+                        format!("logins to job {} may get too few GPUs, because {why}", job.id),
+                        RESTART,
+                    );
+                }),
+            }
+        }
+    }
+    Ok(())
+}

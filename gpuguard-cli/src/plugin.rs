@@ -1,0 +1,103 @@
+//! `gpuguard select-plugin`, and finding the plugin's line among Slurm's.
+//!
+//! Slurm loads only a plugin that is stamped for its own release, so there is one for each.
+
+use std::path::{Path, PathBuf};
+
+use gpuguard_core::error::{Context, Error, Result, if_present};
+use gpuguard_core::slurm::site::{PLUGIN_FILE, StackLine, release_of};
+
+use crate::{installed, system};
+
+const MAX_INCLUDE_DEPTH: usize = 8;
+
+pub fn select() -> Result<()> {
+    system::require_root()?;
+    let link = Path::new(installed::STATE).join(PLUGIN_FILE);
+    let plugin = for_release(&release_of(&slurms_program())?);
+    if plugin.as_ref().ok() == std::fs::read_link(&link).ok().as_ref() {
+        return plugin.map(drop);
+    }
+    let Ok(plugin) = plugin else {
+        // With another release's plugin, every srun would print a complaint.
+        if_present(std::fs::remove_file(&link)).cannot_at("remove", &link)?;
+        return plugin.map(drop);
+    };
+    installed::make_state_directory()?;
+    let draft = link.with_extension(std::process::id().to_string());
+    std::os::unix::fs::symlink(plugin, &draft)
+        .and_then(|()| std::fs::rename(&draft, &link))
+        .cannot_at("create", &link)
+}
+
+pub fn for_release(release: &str) -> Result<PathBuf> {
+    Some(installed::plugin_for(release)).filter(|plugin| plugin.exists()).ok_or_else(|| {
+        Error(format!(
+            "there is no plugin for Slurm {release}, so new jobs admit no login; in gpuguard's source, run: {}",
+            build_command(release)
+        ))
+    })
+}
+
+pub fn build_command(release: &str) -> String {
+    format!("sudo make install-plugin SLURM_RELEASE={release}")
+}
+
+pub fn line() -> String {
+    format!("optional {}", installed::plugin_link().display())
+}
+
+/// Whether `file`, or one that it includes, loads the plugin. `read` gives a file's text.
+pub fn is_listed(file: &Path, read: &dyn Fn(&Path) -> Result<String>) -> Result<bool> {
+    is_listed_within(file, read, MAX_INCLUDE_DEPTH)
+}
+
+/// A file of our own that one of `file`'s includes would pick up.
+pub fn drop_in(file: &Path, text: &str) -> Option<PathBuf> {
+    let ours = |pattern: &str| {
+        let pattern = file.with_file_name("").join(pattern);
+        let path = pattern.with_file_name("gpuguard.conf");
+        let matches = glob::Pattern::new(pattern.to_str()?).ok()?.matches_path(&path);
+        (matches && path.parent()?.is_dir()).then_some(path)
+    };
+    text.lines().find_map(|line| match StackLine::parse(line)? {
+        StackLine::Include(pattern) => ours(pattern),
+        StackLine::Plugin(_) => None,
+    })
+}
+
+fn is_listed_within(
+    file: &Path,
+    read: &dyn Fn(&Path) -> Result<String>,
+    depth: usize,
+) -> Result<bool> {
+    if depth == 0 || !file.exists() {
+        return Ok(false);
+    }
+    for line in read(file)?.lines().filter_map(StackLine::parse) {
+        match line {
+            StackLine::Plugin(plugin) if plugin.ends_with(PLUGIN_FILE) => return Ok(true),
+            StackLine::Plugin(_) => {}
+            StackLine::Include(pattern) => {
+                let pattern = file.with_file_name("").join(pattern);
+                for included in
+                    glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten()
+                {
+                    if is_listed_within(&included, read, depth - 1)? {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+    }
+    Ok(false)
+}
+
+/// The slurmd that systemd starts. A login node has none, and there srun loads the plugin.
+fn slurms_program() -> PathBuf {
+    let start = system::unit_property("slurmd.service", "ExecStart").unwrap_or_default();
+    let in_unit = start.split_whitespace().find_map(|word| word.strip_prefix("path="));
+    let is_slurmd =
+        |path: &&str| path.rsplit('/').next().is_some_and(|name| name.starts_with("slurmd"));
+    in_unit.filter(is_slurmd).unwrap_or("srun").into()
+}

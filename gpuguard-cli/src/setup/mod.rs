@@ -1,0 +1,196 @@
+//! `gpuguard setup`: shows, applies and undoes the changes that protect a node.
+
+mod accounts;
+mod lines;
+mod plan;
+mod state;
+mod undo;
+
+use std::fs::File;
+use std::path::Path;
+
+use gpuguard_cli::files::{pam, sshd};
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::fail;
+use serde::{Deserialize, Serialize};
+
+use crate::{doctor, installed, plugin, system};
+use plan::Plan;
+use state::State;
+use undo::Undo;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Make the changes, and return once the node is protected
+    #[arg(long)]
+    apply: bool,
+    /// Restore every file, and take the fence down
+    #[arg(long, conflicts_with_all = ["apply", "mode"])]
+    undo: bool,
+    /// [default: the mode that was last applied, else force-command]
+    #[arg(long, value_enum, ignore_case = true)]
+    mode: Option<Mode>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// A setuid helper under sshd's ForceCommand adopts each shell and command
+    ForceCommand,
+    /// A PAM module adopts the whole connection; nothing is setuid
+    Pam,
+    /// Only log what would happen
+    Audit,
+}
+
+#[derive(clap::Subcommand)]
+pub enum PackageHook {
+    Installed,
+    Removing,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        system::require_root()?;
+        let _alone = lock()?;
+        let earlier = Undo::load()?;
+        if self.undo {
+            return undo(earlier);
+        }
+        let mode =
+            self.mode.or(earlier.as_ref().map(|undo| undo.mode)).unwrap_or(Mode::ForceCommand);
+        let plan = Plan::make(mode, earlier.as_ref())?;
+        let now = plan.state.as_it_is_now()?;
+        plan.state.show_changes_from(&now);
+        plan.remarks.iter().for_each(|remark| system::say(remark));
+        if !plan.obstacles.is_empty() {
+            plan.obstacles.iter().for_each(|obstacle| system::warn(obstacle));
+            fail!("setup cannot go on, and has changed nothing");
+        }
+        if !self.apply {
+            system::say(&format!(
+                "Nothing was changed. To do this, run: gpuguard setup --apply --mode {mode}"
+            ));
+            return Ok(());
+        }
+        apply(&plan, &now, earlier)
+    }
+}
+
+fn apply(plan: &Plan, before: &State, earlier: Option<Undo>) -> Result<()> {
+    // First, so that --undo works even after a crash half way.
+    plan.undo.save()?;
+    match plan.state.bring_up().and_then(|()| verify(plan.undo.mode)) {
+        Ok(verdict) => {
+            system::say(&verdict);
+            Ok(())
+        }
+        Err(error) => {
+            system::warn(&format!("{error}; rolling back"));
+            before.fall_back_to().cannot("roll back; mend that, then run gpuguard setup --undo")?;
+            earlier.map_or_else(|| plan.undo.discard(), |earlier| earlier.save())?;
+            fail!("setup failed, and the node is as it was")
+        }
+    }
+}
+
+fn verify(mode: Mode) -> Result<String> {
+    let findings = doctor::examine().findings;
+    let mut verdict = format!("This node is protected, in {mode} mode.");
+    for finding in &findings {
+        match finding.check {
+            doctor::Check::Audit => {
+                verdict =
+                    "gpuguard is in audit mode: it logs what it would do, and changes no login."
+                        .into()
+            }
+            doctor::Check::ConstrainDevices if mode != Mode::Audit => {
+                finding.print();
+                verdict = format!(
+                    "Logins are protected, in {mode} mode, but the jobs' own steps are not."
+                );
+            }
+            doctor::Check::ConstrainDevices => {}
+            _ if finding.is_problem() => fail!("{} ({})", finding.message, finding.fix),
+            _ => finding.print(),
+        }
+    }
+    Ok(verdict)
+}
+
+fn undo(saved: Option<Undo>) -> Result<()> {
+    let Some(saved) = saved else {
+        system::say("setup has changed nothing on this node.");
+        return Ok(());
+    };
+    let stock = saved.stock_state()?;
+    stock.show_changes_from(&stock.as_it_is_now()?);
+    stock.fall_back_to()?;
+    saved.discard()?;
+    system::say("Every change of setup's is undone, and the fence is down.");
+    Ok(())
+}
+
+impl PackageHook {
+    pub fn run(self) -> Result<()> {
+        system::require_root()?;
+        let _alone = lock()?;
+        let saved = Undo::load()?;
+        match self {
+            Self::Installed => {
+                // Where Slurm comes later, slurmd's unit does it.
+                plugin::select().unwrap_or_else(|error| system::warn(&error.0));
+                saved.map_or(Ok(()), |saved| {
+                    installed::set_helper_setuid(saved.mode == Mode::ForceCommand)
+                })
+            }
+            Self::Removing => {
+                if saved.is_some() {
+                    undo(saved)?;
+                }
+                refuse_while_in_use()
+            }
+        }
+    }
+}
+
+/// Lines that somebody wrote by hand are not ours to remove.
+fn refuse_while_in_use() -> Result<()> {
+    let sshds = sshd::files(&system::read_text).unwrap_or_default().into_iter();
+    let forcing =
+        sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
+    let services =
+        std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten().map(|entry| entry.path());
+    let loads_module = |file: &std::path::PathBuf| {
+        let text = system::read_text(file).unwrap_or_default();
+        file.extension().is_none()
+            && text.lines().filter_map(pam::Rule::parse).any(|rule| rule.runs(pam::MODULE))
+    };
+    match forcing.chain(services.filter(loads_module)).next() {
+        Some(file) => fail!(
+            "{} still uses gpuguard, and logins would fail without it; take that line out and reload sshd first",
+            file.display()
+        ),
+        None => Ok(()),
+    }
+}
+
+fn lock() -> Result<File> {
+    // Only root can open it, so no user can hold setup up.
+    let path = Path::new("/run/gpuguard-setup.lock");
+    let mut options = File::options();
+    std::os::unix::fs::OpenOptionsExt::mode(options.append(true).create(true), 0o600);
+    let file = options.open(path).cannot_at("open", path)?;
+    file.try_lock().map_err(|_| Error("another gpuguard setup is running".into()))?;
+    Ok(file)
+}
+
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::ForceCommand => "force-command",
+            Self::Pam => "pam",
+            Self::Audit => "audit",
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! The running sshd: asking it what applies, and having it reload.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use gpuguard_cli::files::sshd::Directives;
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::settings::Settings;
+use serde_json::json;
+
+use crate::system;
+
+/// What applies to an ordinary user, and to root.
+pub struct Sshd {
+    pub user: Directives,
+    pub root: Directives,
+}
+
+/// A key of gpuguard.toml that must say what sshd's configuration says.
+pub struct Mirrored {
+    pub key: &'static str,
+    /// In JSON, which for these values is TOML too. Null stands for no line.
+    pub sshds: serde_json::Value,
+    pub ours: serde_json::Value,
+}
+
+impl Sshd {
+    pub fn ask() -> Result<Self> {
+        let ask = |user: &str| {
+            let login = format!("user={user},host=localhost,addr=127.0.0.1");
+            system::run("sshd", &["-T", "-C", &login]).map(|text| Directives::parse(&text))
+        };
+        Ok(Self { user: ask("nobody")?, root: ask("root")? })
+    }
+
+    pub fn pam_service(&self) -> &str {
+        self.user.get("pamservicename").unwrap_or("sshd")
+    }
+
+    /// When the listener last read its files. It writes its pid anew each time.
+    pub fn loaded_at(&self) -> Option<SystemTime> {
+        system::modified(Path::new(self.root.get("pidfile")?))
+    }
+
+    /// The settings under which the helper could not tell what a key may do.
+    pub fn unreadable_key_sources(&self) -> impl Iterator<Item = &'static str> {
+        ["AuthorizedKeysCommand", "AuthorizedPrincipalsCommand"]
+            .into_iter()
+            .filter(|name| self.user.get(&name.to_lowercase()).is_some())
+    }
+
+    /// The keys in which `settings` differ from sshd.
+    pub fn differences(&self, settings: &Settings) -> Vec<Mirrored> {
+        let files: Vec<&str> =
+            self.user.all("authorizedkeysfile").flat_map(str::split_whitespace).collect();
+        let file = |path: &Option<String>| {
+            json!(path.as_ref().filter(|path| !path.eq_ignore_ascii_case("none")))
+        };
+        let pairs = [
+            ("authorized_keys_files", json!(files), json!(settings.authorized_keys_files)),
+            (
+                "trusted_user_ca_keys",
+                json!(self.user.get("trustedusercakeys")),
+                file(&settings.trusted_user_ca_keys),
+            ),
+            (
+                "authorized_principals_file",
+                json!(self.user.get("authorizedprincipalsfile")),
+                file(&settings.authorized_principals_file),
+            ),
+            (
+                "permit_user_rc",
+                json!(self.user.is_on("permituserrc")),
+                json!(settings.permit_user_rc),
+            ),
+            // Ordinary users have it on for the helper's sake.
+            (
+                "expose_auth_info",
+                json!(self.root.is_on("exposeauthinfo")),
+                json!(settings.expose_auth_info),
+            ),
+        ];
+        let all = pairs.into_iter().map(|(key, sshds, ours)| Mirrored { key, sshds, ours });
+        all.filter(|key| key.sshds != key.ours).collect()
+    }
+
+    /// Returns once the listener has its new configuration. Open logins are other processes.
+    pub fn reload(&self) -> Result<()> {
+        system::run("sshd", &["-t"]).cannot("validate sshd's configuration")?;
+        let is_active = |unit: &&str| system::run("systemctl", &["is-active", unit]).is_ok();
+        // Without either, sshd is started by its socket and reads its files then.
+        let Some(unit) = ["ssh.service", "sshd.service"].into_iter().find(is_active) else {
+            return Ok(());
+        };
+        let before = self.loaded_at();
+        system::run("systemctl", &["reload", unit])?;
+        system::wait_until(|| match before.is_none() || self.loaded_at() > before {
+            true => Ok(()),
+            false => Err(Error(format!("{unit} did not come back from its reload"))),
+        })
+    }
+}
+
+impl Mirrored {
+    pub fn advice(&self) -> String {
+        match self.sshds.is_null() {
+            true => format!("remove `{}` from gpuguard.toml", self.key),
+            false => format!("set `{} = {}` in gpuguard.toml", self.key, self.sshds),
+        }
+    }
+}

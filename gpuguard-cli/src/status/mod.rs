@@ -1,0 +1,208 @@
+//! `gpuguard status`. docs/commands.md describes its JSON.
+
+mod text;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::error::Result;
+use gpuguard_core::gpu::variables::{mask_name, ordinal};
+use gpuguard_core::gpu::{Gpu, Inventory};
+use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
+use gpuguard_core::processes::Process;
+use gpuguard_core::record::JobRecord;
+use gpuguard_core::servers;
+use gpuguard_core::slurm::queue::QueuedJob;
+use gpuguard_core::slurm::stepd;
+use gpuguard_core::store::{StandingChoice, Store};
+use serde::Serialize;
+
+use crate::system;
+
+/// The records answer nearly everything, so a slow controller is not waited for.
+const CONTROLLER_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    jobs: Vec<Job>,
+    logins: Vec<Login>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Job {
+    id: JobId,
+    member: Option<String>,
+    name: Option<String>,
+    user: String,
+    current: bool,
+    chosen: bool,
+    started_ms: u64,
+    time_left: Option<String>,
+    gpus: Vec<ShownGpu>,
+    steps: Vec<Step>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct ShownGpu {
+    idx: Idx,
+    devices: Vec<PathBuf>,
+    ordinal: usize,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    uuid: Option<String>,
+    pci: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Step {
+    id: String,
+    gpus: IdxSet,
+}
+
+#[derive(Serialize)]
+struct Login {
+    user: String,
+    pid: u32,
+    command: String,
+    job: Option<JobId>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        let report = Report::gather(system::caller())?;
+        if self.json {
+            return system::print_json(&report);
+        }
+        text::print(&report);
+        Ok(())
+    }
+}
+
+impl Report {
+    fn gather(caller: Uid) -> Result<Self> {
+        let (store, mut report, mut records) = (Store::of_this_node(), Self::default(), Vec::new());
+        for owner in if caller == Uid::ROOT { store.owners()? } else { vec![caller] } {
+            for record in store.jobs_of(owner)? {
+                match record {
+                    Ok(record) if stepd::is_gone(&record.supervisor) => {}
+                    Ok(record) => records.push(record),
+                    Err(error) => report.warnings.push(error.0),
+                }
+            }
+        }
+        let mut queue = Vec::new();
+        if !records.is_empty() {
+            let ids = comma_list(records.iter().map(|job| &job.id));
+            match QueuedJob::fetch(&["--jobs", &ids], CONTROLLER_PATIENCE) {
+                Ok(jobs) => queue = jobs,
+                Err(error) => report.warnings.push(format!("the time left is unknown: {error}")),
+            }
+        }
+        let inventory = store.inventory()?.unwrap_or_default();
+        let own_cgroups = Cgroup::all_of("self")?;
+        let current = records.iter().find(|job| job.holds(&own_cgroups)).map(|job| &job.id);
+        for record in &records {
+            let queued = queue.iter().find(|job| job.id == record.id.as_str());
+            let choice = store.listing(record.owner)?.standing_choice;
+            report.jobs.push(Job::of(record, queued, &inventory, current, choice));
+        }
+        report.warnings.extend(hidden_gpus(&inventory));
+        if caller != Uid::ROOT {
+            report.warnings.extend(servers::elsewhere(caller, &records, current));
+        }
+        report.logins = logins(caller, &records);
+        Ok(report)
+    }
+}
+
+impl Job {
+    fn of(
+        record: &JobRecord,
+        queued: Option<&QueuedJob>,
+        inventory: &Inventory,
+        current: Option<&JobId>,
+        choice: Option<StandingChoice>,
+    ) -> Self {
+        let held = record.gpus.len();
+        let asked = queued.and_then(|job| job.gpus_asked).filter(|&asked| asked < held);
+        let surplus = asked.filter(|_| held == inventory.gpus.len()).map(|asked| {
+            format!(
+                "it asked for {asked} of the GPUs and holds all {held}, because it has the node to itself \
+                 (--exclusive, or an exclusive partition)"
+            )
+        });
+        let shortfall = record
+            .shortfall
+            .as_ref()
+            .map(|why| format!("its logins may have fewer GPUs than it holds, because {why}"));
+        let shown = |gpu: &Gpu| ShownGpu {
+            idx: gpu.idx,
+            devices: gpu.devices.iter().map(|device| device.path.clone()).collect(),
+            ordinal: ordinal(gpu, &record.gpus),
+            kind: gpu.kind.clone(),
+            uuid: gpu.uuid.clone(),
+            pci: gpu.pci.clone(),
+        };
+        Self {
+            id: record.id.clone(),
+            member: record.member.clone(),
+            name: record.name.clone(),
+            user: system::name_of(record.owner),
+            current: current == Some(&record.id),
+            chosen: choice.is_some_and(|choice| choice.is_job(&record.id, record.started_ms)),
+            started_ms: record.started_ms,
+            time_left: queued.map(|job| job.time_left.clone()),
+            gpus: record.gpus.iter().map(shown).collect(),
+            steps: record
+                .steps
+                .iter()
+                .map(|(id, step)| Step { id: id.clone(), gpus: step.gpus.clone() })
+                .collect(),
+            notes: surplus.into_iter().chain(shortfall).collect(),
+        }
+    }
+}
+
+/// Site guides tell people to export the node's own numbers, which name nothing behind a filter.
+fn hidden_gpus(inventory: &Inventory) -> Vec<String> {
+    let of_vendor = |vendor| {
+        let count = inventory
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.vendor == Some(vendor) && gpu.is_reachable())
+            .count();
+        let (name, right) = (mask_name(vendor), comma_list(0..count));
+        let value = std::env::var(name).ok()?;
+        let is_past_the_end = |id: &str| id.trim().parse::<usize>().is_ok_and(|id| id >= count);
+        (count > 0 && value.split(',').any(is_past_the_end)).then(|| {
+            format!("{name}={value} hides GPUs, since here yours are counted from 0; run: export {name}={right}")
+        })
+    };
+    inventory.vendors().into_iter().filter_map(of_vendor).collect()
+}
+
+/// What sshd has started: each shell or command whose parent is one of its processes.
+fn logins(caller: Uid, jobs: &[JobRecord]) -> Vec<Login> {
+    let (sshds, others): (Vec<_>, Vec<_>) =
+        Process::all().partition(|process| process.name.starts_with("sshd"));
+    let is_shown = |process: &Process| {
+        [Uid::ROOT, process.uid].contains(&caller)
+            && sshds.iter().any(|sshd| sshd.pid == process.parent)
+    };
+    let login = |process: Process| {
+        let cgroups = process.cgroups();
+        let job = jobs.iter().find(|job| job.holds(&cgroups)).map(|job| job.id.clone());
+        Login { user: system::name_of(process.uid), pid: process.pid, command: process.name, job }
+    };
+    others.into_iter().filter(is_shown).map(login).collect()
+}

@@ -1,0 +1,62 @@
+//! The status as people read it.
+
+use gpuguard_core::ids::comma_list;
+
+use super::{Job, Login, Report, ShownGpu, Step};
+use crate::system::{print_table, say};
+
+pub fn print(report: &Report) {
+    if report.jobs.is_empty() {
+        say("No job to show on this node.");
+    }
+    for job in &report.jobs {
+        print_job(job);
+        say("");
+    }
+    if !report.logins.is_empty() {
+        let row = |login: &Login| {
+            let job = login.job.as_ref().map_or("not adopted".into(), ToString::to_string);
+            [login.user.clone(), login.pid.to_string(), login.command.clone(), job]
+        };
+        print_table("", ["LOGIN", "PID", "COMMAND", "JOB"], report.logins.iter().map(row));
+    }
+    report.warnings.iter().for_each(|warning| say(&format!("Warning: {warning}")));
+}
+
+fn print_job(job: &Job) {
+    let member = job.member.as_ref().map_or(String::new(), |member| format!(" ({member})"));
+    let name = job.name.as_ref().map_or(String::new(), |name| format!(" \"{name}\""));
+    let left = job.time_left.as_deref().unwrap_or("unknown");
+    let here = if job.current { "  <- you are here" } else { "" };
+    let chosen = if job.chosen { "  (gpuguard use)" } else { "" };
+    say(&format!("Job {}{member}{name} of {}, time left {left}{here}{chosen}", job.id, job.user));
+
+    let known = |text: &Option<String>| text.clone().unwrap_or("-".into());
+    let row = |gpu: &ShownGpu| {
+        let files = comma_list(gpu.devices.iter().map(|path| path.display()));
+        [
+            gpu.idx.to_string(),
+            files,
+            gpu.ordinal.to_string(),
+            known(&gpu.kind),
+            known(&gpu.uuid),
+            known(&gpu.pci),
+        ]
+    };
+    match job.gpus.is_empty() {
+        true => say("  No GPU."),
+        false => print_table(
+            "  ",
+            ["IDX", "DEVICE", "CUDA", "TYPE", "UUID", "PCI"],
+            job.gpus.iter().map(row),
+        ),
+    }
+    let step = |Step { id, gpus }: &Step| match gpus.is_empty() {
+        true => id.clone(),
+        false => format!("{id} (IDX {})", comma_list(gpus)),
+    };
+    if !job.steps.is_empty() {
+        say(&format!("  Steps: {}", job.steps.iter().map(step).collect::<Vec<_>>().join(", ")));
+    }
+    job.notes.iter().for_each(|note| say(&format!("  Note: {note}.")));
+}

@@ -1,0 +1,188 @@
+//! `gpuguard strays`: who holds a GPU that their job does not. It needs nothing of ours enabled.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use gpuguard_core::account::Exemptions;
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::filter::Filter;
+use gpuguard_core::gpu::{Device, Gpu, Inventory};
+use gpuguard_core::ids::{DeviceNumber, Idx, JobId, Uid};
+use gpuguard_core::processes::Process;
+use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::controller::JobReport;
+use gpuguard_core::slurm::extern_step::{job_cgroup, node_and_job, supervisors};
+use gpuguard_core::slurm::site::Slurmd;
+use gpuguard_core::slurm::stepd::Stepd;
+use gpuguard_core::store::Store;
+use serde::Serialize;
+
+use crate::{fence, system};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    strays: Vec<Stray>,
+}
+
+#[derive(Serialize)]
+struct Stray {
+    user: String,
+    pid: u32,
+    command: String,
+    job: Option<JobId>,
+    device: PathBuf,
+    idx: Option<Idx>,
+    intruding_on: Vec<Holder>,
+}
+
+#[derive(Serialize)]
+struct Holder {
+    job: JobId,
+    user: String,
+}
+
+struct RunningJob {
+    id: JobId,
+    owner: Uid,
+    cgroup: Cgroup,
+    gpus: Vec<Gpu>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        system::require_root()?;
+        let strays = find()?;
+        if self.json {
+            return system::print_json(&Report { strays });
+        }
+        let row = |stray: &Stray| {
+            let holders: Vec<_> = stray
+                .intruding_on
+                .iter()
+                .map(|on| format!("job {} of {}", on.job, on.user))
+                .collect();
+            [
+                stray.user.clone(),
+                stray.pid.to_string(),
+                stray.command.clone(),
+                stray.job.as_ref().map_or("none".into(), ToString::to_string),
+                stray.device.display().to_string(),
+                if holders.is_empty() { "no job".into() } else { holders.join(", ") },
+            ]
+        };
+        match strays.is_empty() {
+            true => system::say("No process holds a GPU that its job does not."),
+            false => system::print_table(
+                "",
+                ["USER", "PID", "COMMAND", "JOB", "GPU", "INTRUDING ON"],
+                strays.iter().map(row),
+            ),
+        }
+        Ok(())
+    }
+}
+
+fn find() -> Result<Vec<Stray>> {
+    let slurmd = Slurmd::running()?;
+    // A slurmd without the plugin has kept no inventory up to date.
+    let kept = Store::of_this_node().inventory()?.filter(|_| slurmd.loaded_plugin().is_some());
+    let inventory = kept.map_or_else(|| slurmd.ask_for_inventory(), Ok)?;
+    let (filter, exempt) =
+        (Filter::deny_all_gpus(&inventory), Exemptions::resolve(&Settings::load()?));
+    // The processes come first, so that the job of each is among those found afterwards.
+    let suspects: Vec<_> = Process::all()
+        .filter(|process| !exempt.uids.contains(&process.uid))
+        .map(|process| (open_devices(&process, &filter), process))
+        .filter(|(devices, _)| !devices.is_empty())
+        .collect();
+    let jobs = running_jobs(&slurmd, &inventory)?;
+    let users_units = gpuguard_core::fence::cgroups_of(&fence::units());
+
+    let mut strays = Vec::new();
+    for (devices, process) in suspects {
+        let cgroups = process.cgroups();
+        let job = jobs.iter().find(|job| cgroups.iter().any(|cgroup| job.cgroup.contains(cgroup)));
+        // Monitors such as DCGM hold every GPU by right.
+        let runs_users_code = cgroups
+            .iter()
+            .any(|own| users_units.iter().any(|unit| own.path.starts_with(&unit.path)));
+        if job.is_none() && !runs_users_code {
+            continue;
+        }
+        for (number, path) in devices {
+            let is_it = |gpu: &&Gpu| gpu.all_devices().any(|device| device.number == number);
+            let holds_it = |job: &&RunningJob| job.gpus.iter().any(|gpu| is_it(&gpu));
+            if job.filter(holds_it).is_none() {
+                let holder = |job: &RunningJob| Holder {
+                    job: job.id.clone(),
+                    user: system::name_of(job.owner),
+                };
+                strays.push(Stray {
+                    user: system::name_of(process.uid),
+                    pid: process.pid,
+                    command: process.name.clone(),
+                    job: job.map(|job| job.id.clone()),
+                    device: path,
+                    idx: inventory.gpus.iter().find(is_it).map(|gpu| gpu.idx),
+                    intruding_on: jobs.iter().filter(holds_it).map(holder).collect(),
+                });
+            }
+        }
+    }
+    Ok(strays)
+}
+
+fn open_devices(process: &Process, filter: &Filter) -> BTreeMap<DeviceNumber, PathBuf> {
+    let device = |descriptor: std::fs::DirEntry| {
+        // Examining any other file could wait on a network file system.
+        let path =
+            std::fs::read_link(descriptor.path()).ok().filter(|path| path.starts_with("/dev"))?;
+        Some((Device::at(&descriptor.path())?.number, path))
+    };
+    let descriptors =
+        std::fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
+    descriptors.filter_map(device).filter(|&(number, _)| filter.denies(number)).collect()
+}
+
+/// A job's GPUs come from its record, else from the controller.
+fn running_jobs(slurmd: &Slurmd, inventory: &Inventory) -> Result<Vec<RunningJob>> {
+    let mut jobs: Vec<RunningJob> = Vec::new();
+    for step in supervisors()? {
+        let Some((node, id)) =
+            node_and_job(&step.socket).filter(|(_, id)| jobs.iter().all(|job| job.id != *id))
+        else {
+            continue;
+        };
+        let asked = Stepd::connect(&step, Settings::default().stepd_timeout())
+            .and_then(|mut stepd| Ok((stepd.owner()?, stepd.is_running()?)));
+        let (Ok((owner, true)), Ok(cgroups)) = (asked, Cgroup::all_of(step.pid)) else { continue };
+        let untracked = "Slurm does not track jobs in cgroups: set ProctrackType=proctrack/cgroup";
+        let cgroup = job_cgroup(&cgroups).ok_or(Error(untracked.into()))?;
+        let record = Store::of_this_node()
+            .job(owner, &id)
+            .ok()
+            .flatten()
+            .filter(|job| job.shortfall.is_none());
+        let gpus = match record {
+            Some(record) => record.gpus,
+            None => {
+                let held = JobReport::fetch_with(&id, |job| {
+                    slurmd.scontrol(&["--details", "show", "job", job])
+                })
+                .and_then(|report| report.gpus_on(&node, inventory))
+                .cannot(format_args!("learn the GPUs of job {id}"))?;
+                inventory.gpus.iter().filter(|gpu| held.gpus.contains(&gpu.idx)).cloned().collect()
+            }
+        };
+        jobs.push(RunningJob { id, owner, cgroup, gpus });
+    }
+    Ok(jobs)
+}

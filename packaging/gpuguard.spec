@@ -1,0 +1,49 @@
+# ci/package defines the version, and the stage that make install-built has filled.
+
+# A payload that RHEL 8 reads, of the staged files exactly as they are.
+%define _binary_payload w6.gzdio
+%define _build_id_links none
+%define __os_install_post %{nil}
+
+Name: gpuguard
+Version: %{version}
+Release: 1
+Summary: Keeps each ssh login to the GPUs of its owner's Slurm job
+License: MIT OR Apache-2.0
+AutoReqProv: no
+Requires: glibc >= 2.28, pam
+
+%description
+An ssh login to a compute node lands inside its owner's job, where the kernel
+lets it open that job's GPUs and no others. Installing enables nothing: run
+"gpuguard setup".
+
+%install
+cp -a %{stage}/. %{buildroot}
+
+%post
+[ ! -d /run/systemd/system ] || systemctl daemon-reload || true
+/usr/bin/gpuguard package installed
+
+%preun
+[ "$1" != 0 ] || /usr/bin/gpuguard package removing
+
+%postun
+if [ "$1" = 0 ]; then
+    rm -rf /var/lib/gpuguard
+    [ ! -d /run/systemd/system ] || systemctl daemon-reload || true
+fi
+
+%files
+%defattr(-,root,root,-)
+/usr/bin/gpuguard
+%attr(4755,root,root) /usr/bin/gpuguard-adopt
+/usr/lib/gpuguard
+/usr/lib/systemd/system/gpuguard-fence.service
+/usr/lib/systemd/system/slurmd.service.d/gpuguard.conf
+/usr/lib64/security/pam_gpuguard.so
+/usr/share/bash-completion/completions/gpuguard
+/usr/share/doc/gpuguard
+/usr/share/fish/vendor_completions.d/gpuguard.fish
+/usr/share/man/man*/*
+/usr/share/zsh/site-functions/_gpuguard

@@ -1,0 +1,179 @@
+//! The packages: what they hold, and upgrading and removing them on a node in use.
+
+use std::path::Path;
+use std::process::Command;
+
+use gpuguard_lab::{Mode, Node, Output, PACKAGE, package, repository};
+
+use crate::login::start_bob_and_alice;
+use crate::runner::Scenario;
+use crate::scenario;
+use crate::setup::{snapshot, stock, undo_afterwards};
+
+pub fn all() -> Vec<Scenario> {
+    let once = |cell: gpuguard_lab::Cell| cell.name == "24.11";
+    vec![
+        scenario!(both_hold_the_same_files_for_glibc_2_28).only(once),
+        scenario!(an_upgrade_loses_nothing).modes(&[Mode::Pam, Mode::ForceCommand]),
+        scenario!(an_unknown_release_stops_no_job).constrained(),
+        scenario!(removal_leaves_nothing_pointing_at_it).modes(&[Mode::Off]).on(stock),
+        scenario!(make_install_works_without_its_checkout)
+            .modes(&[Mode::Off])
+            .on(stock)
+            .only(once)
+            .full_only(),
+    ]
+}
+
+fn on_host(directory: &Path, script: &str) -> String {
+    let mut bash = Command::new("bash");
+    bash.args(["-euo", "pipefail", "-c", script]).current_dir(directory);
+    Output::of(
+        bash.env("DEB", package("deb")).env("RPM", package("rpm")).env("SOURCE", repository()),
+        &[],
+    )
+    .ok()
+}
+
+/// Each file's mode and path, with the directories that differ between distributions made alike.
+fn listing(modes_and_paths: &str) -> Vec<String> {
+    let alike = |line: &str| {
+        line.replace("/usr/local/", "/usr/")
+            .replace("lib64", "lib/x86_64-linux-gnu")
+            .replace("site-functions", "vendor-completions")
+    };
+    let mut files: Vec<String> =
+        modes_and_paths.lines().filter(|line| !line.starts_with('d')).map(alike).collect();
+    files.sort();
+    files
+}
+
+const LIST: &str = "find . -printf '%M /%P\\n'";
+
+fn both_hold_the_same_files_for_glibc_2_28(node: &Node) {
+    let directory = tempfile::tempdir().unwrap();
+    let run = |script: &str| on_host(directory.path(), script);
+    let deb = listing(&run(&format!("dpkg-deb -x $DEB .; {LIST}")));
+    assert_eq!(listing(&run("rpm -qp --qf '[%{FILEMODES:perms} %{FILENAMES}\\n]' $RPM")), deb);
+    let scripts = run("rpm -qp --scripts $RPM");
+    assert!(
+        scripts.contains("gpuguard package installed")
+            && scripts.contains("gpuguard package removing")
+    );
+    assert!(deb.iter().all(|file| file.contains(" /usr/")), "{deb:?}");
+    assert_eq!(
+        deb.iter().filter(|file| file.contains("/man/man") || file.contains("completions")).count(),
+        7
+    );
+
+    let needed = run(
+        "objdump -T usr/bin/* $(find usr -type f -name '*.so') | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1",
+    );
+    assert!(
+        needed.strip_prefix("GLIBC_2.").unwrap().split('.').next().unwrap().parse::<u32>().unwrap()
+            <= 28,
+        "{needed}"
+    );
+    for release in ["22.05", "23.02", "23.11", "24.05", "24.11", "25.05", "25.11", "26.05"] {
+        let stamp = run(&format!(
+            "file=usr/lib/gpuguard/plugins/{release}/spank_gpuguard.so; at=0x$(nm -D $file | awk '/ plugin_version$/ {{ print $1 }}')
+             objdump -s --start-address=$at --stop-address=$((at + 4)) $file | awk 'END {{ print $2 }}'"
+        ));
+        let [year, month] =
+            [&release[..2], &release[3..]].map(|number| number.parse::<u8>().unwrap());
+        assert_eq!(stamp, format!("00{month:02x}{year:02x}00"));
+    }
+    let version = env!("CARGO_PKG_VERSION");
+    let said = node.user("alice", "for program in gpuguard gpuguard-adopt; do $program --version; $program --help | grep -c Usage; done");
+    assert_eq!(said.quiet(), format!("gpuguard {version}\n1\ngpuguard-adopt {version}\n1"));
+}
+
+fn an_upgrade_loses_nothing(node: &Node) {
+    node.root("note_leftovers");
+    let [_, job] = start_bob_and_alice(node);
+    let (files, record) = (snapshot(node), node.record(&job.id));
+    let mut login = node.ssh_in_background("alice", "cat; gpus >/run/lab/out/after");
+    node.wait_for("pgrep -xu alice cat");
+    node.root(&format!(
+        "dpkg-deb -R {PACKAGE} /run/next; sed -i 's/^Version: .*/&+next/' /run/next/DEBIAN/control
+         dpkg-deb -Znone -b /run/next /var/tmp/next.deb; rm -r /run/next; dpkg --force-unsafe-io -i /var/tmp/next.deb; gpuguard fence status"
+    ));
+    assert_eq!((snapshot(node), node.record(&job.id)), (files, record));
+    assert!(login.wait().unwrap().success());
+    assert_eq!(
+        [node.root("cat /run/lab/out/after"), node.view("alice")],
+        ["5,6,7", "5,6,7 cuda=0,1,2"]
+    );
+    node.start("carol", "");
+    assert_eq!(node.view("carol"), "none cuda=");
+    assert!(node.try_root("gpuguard doctor").stdout.contains("from before an upgrade"));
+    node.root("systemctl restart slurmd; await 'scontrol show slurmd'; await_no_watchers");
+    node.end_jobs();
+    node.root("await_no_new_leftovers");
+}
+
+fn an_unknown_release_stops_no_job(node: &Node) {
+    let release = node.cell().release;
+    let (plugin, restart) = (
+        format!("/usr/lib/gpuguard/plugins/{release}"),
+        "systemctl restart slurmd; await 'scontrol show slurmd' >/dev/null",
+    );
+    node.undo_later(&format!("[ -d {plugin} ] || {{ mv /var/tmp/plugin {plugin}; {restart}; }}"));
+    node.root(&format!("mv {plugin} /var/tmp/plugin; {restart}"));
+    let job = node.start("alice", "--gres=gpu:1");
+    let advice = format!("make install-plugin SLURM_RELEASE={release}");
+    node.wait_for(&format!(
+        "journalctl -q -n 60 -u slurmd | grep -q 'no plugin for Slurm {release}.*{advice}'"
+    ));
+    let doctor = node.try_root("gpuguard doctor");
+    assert!(
+        doctor.status == 1
+            && doctor.stdout.contains("PROBLEM release")
+            && doctor.stdout.contains(&advice),
+        "{doctor:?}"
+    );
+
+    node.root(&format!("mv /var/tmp/plugin {plugin}; {restart}"));
+    node.record(&job.id);
+    assert_eq!(node.view("alice"), "0 cuda=0");
+}
+
+fn removal_leaves_nothing_pointing_at_it(node: &Node) {
+    let install = format!("dpkg --force-unsafe-io -i {PACKAGE}");
+    node.undo_later(&format!(
+        "rm -f /etc/ssh/sshd_config.d/by-hand.conf; [ -e /usr/bin/gpuguard ] || {install}"
+    ));
+    let before = snapshot(node);
+    node.root(
+        "echo 'ForceCommand exec /usr/bin/gpuguard-adopt' >/etc/ssh/sshd_config.d/by-hand.conf",
+    );
+    let refused = node.try_root("dpkg -r gpuguard");
+    assert!(
+        refused.status != 0 && refused.stderr.contains("by-hand.conf still uses gpuguard"),
+        "{refused:?}"
+    );
+
+    node.root("rm /etc/ssh/sshd_config.d/by-hand.conf; gpuguard setup --apply; dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ]");
+    assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
+    node.root(&install);
+    assert_eq!([snapshot(node), node.view("carol")], [&*before, "0,1,2,3,4,5,6,7 cuda=unset"]);
+}
+
+/// It builds what is committed, in a clone of its own.
+fn make_install_works_without_its_checkout(node: &Node) {
+    let directory = tempfile::tempdir().unwrap();
+    let run = |script: &str| on_host(directory.path(), script);
+    let made = run(&format!(
+        "git clone -q $SOURCE clone; make -s -C clone install PREFIX=/usr/local DESTDIR=$PWD/made 2>/dev/null; rm -rf clone; cd made; {LIST}"
+    ));
+    assert_eq!(listing(&made), listing(&run(&format!("dpkg-deb -x $DEB deb; cd deb; {LIST}"))));
+
+    let files = run("cd made; find . ! -type d -printf '/%P '");
+    node.undo_later(&format!("rm -f {files}; dpkg --force-unsafe-io -i {PACKAGE}"));
+    undo_afterwards(node);
+    node.root("dpkg -r gpuguard");
+    node.unpack(&directory.path().join("made"));
+    node.root("systemctl daemon-reload; gpuguard setup --apply; grep -q /usr/local/bin/gpuguard-adopt /etc/ssh/sshd_config.d/gpuguard.conf");
+    node.start("alice", "--gres=gpu:1");
+    assert_eq!(node.view("alice"), "0 cuda=0");
+}

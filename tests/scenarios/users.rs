@@ -1,0 +1,115 @@
+//! `gpuguard status` and `gpuguard ssh-config`.
+
+use gpuguard_lab::{Cluster, Mode, Node};
+use serde_json::{Value, json};
+
+use crate::choice::start_train_and_eval;
+use crate::runner::Scenario;
+use crate::scenario;
+
+pub fn all() -> Vec<Scenario> {
+    let described = |_| Cluster {
+        gres: "gpu:a100:8".into(),
+        gres_conf: "Name=gpu Type=a100 File=/dev/nvidia[0-7]\n".into(),
+        // PCI order is the reverse of Slurm's.
+        machine: "for n in {0..7}; do nvidia_card $n 0000:$((90 - n)):00.0 GPU-$n$n; done".into(),
+        ..Default::default()
+    };
+    vec![
+        scenario!(status_shows_jobs_gpus_and_logins).both_modes().on(described),
+        scenario!(a_host_block_follows_its_job).two_nodes().on(crate::layouts::two_nodes),
+    ]
+}
+
+fn status_shows_jobs_gpus_and_logins(node: &Node) {
+    let whole = node.start("bob", "-p exclusive --gres=gpu:1").id;
+    assert!(
+        node.user("bob", "gpuguard status")
+            .quiet()
+            .contains("it asked for 1 of the GPUs and holds all 8")
+    );
+    node.root(&format!("scancel {whole}; await no_jobs"));
+
+    let [train, eval] = start_train_and_eval(node);
+    let bob = node.start("bob", "-J $'a\\e[2J\\nb'").id;
+    node.user("alice", "gpuguard use train.sh").ok();
+    let status: Value =
+        serde_json::from_str(&node.ssh("alice", "gpuguard status --json").quiet()).unwrap();
+    let [newer, older] = &status["jobs"].as_array().unwrap()[..] else { panic!("{status}") };
+    assert_eq!(
+        [&newer["id"], &newer["current"], &newer["notes"]],
+        [&json!(eval.id), &json!(false), &json!([])]
+    );
+    assert_eq!(
+        [&older["name"], &older["current"], &older["chosen"]],
+        [&json!("train.sh"), &json!(true), &json!(true)]
+    );
+    assert!(older["time_left"].as_str().unwrap().starts_with('2'), "{older}");
+    assert_eq!(
+        older["gpus"][0],
+        json!({ "idx": 0, "devices": ["/dev/nvidia0"], "ordinal": 2, "type": "a100", "uuid": "GPU-00", "pci": "0000:90:00.0" })
+    );
+    assert_eq!(older["steps"][1], json!({ "id": "1", "gpus": [1] }));
+    assert_eq!([&status["logins"][0]["job"], &status["warnings"]], [&json!(train.id), &json!([])]);
+
+    let table = node
+        .ssh("alice", "gpuguard use eval >/dev/null; CUDA_VISIBLE_DEVICES=1,2,3 gpuguard status")
+        .quiet();
+    for part in [
+        "<- you are here\n  IDX  DEVICE        CUDA  TYPE  UUID    PCI\n  0    /dev/nvidia0  2     a100  GPU-00  0000:90:00.0\n",
+        "  Steps: 0 (IDX 0), 1 (IDX 1), batch (IDX 0,1,2)\n",
+        "CUDA_VISIBLE_DEVICES=1,2,3 hides GPUs, since here yours are counted from 0; run: export CUDA_VISIBLE_DEVICES=0,1,2",
+    ] {
+        assert!(table.contains(part), "{table}");
+    }
+
+    let mut logins = ["bob", "admin"].map(|user| node.ssh_in_background(user, "exec cat"));
+    node.wait_for("pgrep -xu bob cat && pgrep -xu admin cat");
+    let roots = node.root("gpuguard status | tr -s ' ' | sed -E 's/ [0-9]+ cat / cat /'");
+    for part in [
+        &format!("Job {bob} \"a\\u{{1b}}[2J\\nb\" of bob"),
+        "of alice",
+        &format!("\nbob cat {bob}"),
+        "\nadmin cat not adopted",
+    ] {
+        assert!(roots.contains(part), "{roots}");
+    }
+    logins.iter_mut().for_each(|login| assert!(login.wait().unwrap().success()));
+}
+
+/// gpu01 is the login node too, through the sshd that the tests steer it by.
+fn a_host_block_follows_its_job(node: &Node) {
+    let laptop = tempfile::tempdir().unwrap();
+    let from_laptop = |command: &str| node.as_client(laptop.path(), command);
+    let probe = "ssh train 'echo $(hostname) $SLURM_JOB_ID'";
+
+    let held = node.user("alice", "sbatch --parsable -H -J train -w gpu02 --gres=gpu:big:1 -o /run/lab/out/%j --wrap 'sleep 3000'").ok();
+    let block = from_laptop("ssh alice@login gpuguard ssh-config train --via alice@login >config");
+    assert!(
+        block.status == 0 && block.stderr.contains("(train) is pending (JobHeldUser)"),
+        "{block:?}"
+    );
+    // Sharing is on for every other host.
+    from_laptop("printf 'Host *\\nControlMaster auto\\nControlPath shared-%%n\\nControlPersist 20\\n' >>config").ok();
+    from_laptop("sed -i '1i Host login\\nControlPath none' config").ok();
+    from_laptop(probe).refused("is pending");
+    node.user("alice", "gpuguard ssh-config nothing")
+        .refused(&format!("choose among yours: [{held} (train)]"));
+
+    node.root(&format!("scontrol release {held}"));
+    let peer = node.peer.as_deref().unwrap();
+    peer.record(&held);
+    node.start("alice", "-w gpu02 --gres=gpu:big:1 -J 'newer one'");
+    node.user("alice", "gpuguard ssh-config 'newer one'").refused("use the job's id");
+    for mode in [Mode::Pam, Mode::ForceCommand] {
+        node.set_mode(mode);
+        assert_eq!(from_laptop(probe).quiet(), format!("gpu02 {held}"), "{mode:?}");
+    }
+    from_laptop("head -c 300000 /dev/urandom >sent; rsync sent train:copy && rsync train:copy back && cmp sent back").quiet();
+
+    node.root(&format!("scancel {held}"));
+    let again = node.start("alice", "-w gpu01 --gres=gpu:big:1 -J train").id;
+    assert_eq!(from_laptop(probe).quiet(), format!("gpu01 {again}"));
+    let on_login_node = node.user("alice", "gpuguard ssh-config train >/run/lab/out/config; ssh -F /run/lab/out/config train printenv SLURM_JOB_ID");
+    assert_eq!(on_login_node.quiet(), again);
+}

@@ -1,0 +1,44 @@
+//! What the benchmark cannot do from a shell.
+
+use std::error::Error;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use gpuguard_core::record::Supervisor;
+use gpuguard_core::slurm::stepd::Stepd;
+
+const OPENS: u32 = 20_000;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["nothing"] => {}
+        // The floor: the least that any guard does which has slurmstepd adopt a login.
+        ["adopt", socket, pid] => {
+            let supervisor = Supervisor { pid: pid.parse()?, socket: socket.into() };
+            Stepd::connect(&supervisor, Duration::from_secs(5))?.adopt(std::process::id())?;
+        }
+        ["nanoseconds-per-open"] => {
+            let started = Instant::now();
+            (0..OPENS).try_for_each(|_| std::fs::File::open("/dev/null").map(drop))?;
+            println!("{}", (started.elapsed() / OPENS).as_nanos());
+        }
+        ["peak-kib", program, ref arguments @ ..] => {
+            assert!(Command::new(program).args(arguments).status()?.success());
+            // SAFETY: the struct is plain numbers, and the call fills it in.
+            let usage = unsafe {
+                let mut usage: libc::rusage = std::mem::zeroed();
+                libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+                usage
+            };
+            println!("{}", usage.ru_maxrss);
+        }
+        _ => {
+            return Err(
+                "usage: nothing | adopt SOCKET PID | nanoseconds-per-open | peak-kib COMMAND..."
+                    .into(),
+            );
+        }
+    }
+    Ok(())
+}
