@@ -1,5 +1,6 @@
 //! The running sshd: asking it what applies, and having it reload.
 
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -26,6 +27,10 @@ pub struct Mirrored {
 
 impl Sshd {
     pub fn ask() -> Result<Self> {
+        // Debian's sshd does nothing without this, and its unit makes it only at the first connection.
+        if Path::new("/etc/debian_version").exists() {
+            let _ = std::fs::DirBuilder::new().mode(0o755).create("/run/sshd");
+        }
         let ask = |user: &str| {
             let login = format!("user={user},host=localhost,addr=127.0.0.1");
             system::run("sshd", &["-T", "-C", &login]).map(|text| Directives::parse(&text))

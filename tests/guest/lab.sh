@@ -99,9 +99,16 @@ await_no_new_leftovers() {
     await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' || { cat /var/tmp/new-leftovers >&2 && return 1; }
 }
 
-# slurmstepd sleeps between its looks at an adopted process, in system call 230.
-await_no_watchers() {
-    await "! pgrep -f '^slurmstepd: .*extern' | xargs -I PID sh -c 'cat /proc/PID/task/*/syscall' | grep -q '^230 '"
+# Returns once slurmstepd has noticed the logins that have ended: each of its threads that sleeps
+# between two looks at a process, in system call 230, has woken or gone.
+await_watchers() {
+    local stepd thread before
+    for stepd in $(pgrep -f '^slurmstepd: .*extern'); do
+        for thread in /proc/"$stepd"/task/*; do
+            before=$(grep -s ^voluntary "$thread/status") || continue
+            await "! grep -qs '^230 ' $thread/syscall || ! grep -qsx '$before' $thread/status"
+        done
+    done
 }
 
 # Returns once sshd is listening with its new configuration.

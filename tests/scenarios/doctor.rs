@@ -11,6 +11,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(it_proves_what_logins_reach).both_modes().constrained(),
         scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).constrained(),
+        scenario!(a_process_called_slurmd_is_not_believed).constrained(),
         scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).constrained().full_only(),
         scenario!(it_names_faults_of_slurm).constrained().full_only(),
     ]
@@ -98,6 +99,7 @@ fn it_names_faults_of_sshd_the_helper_and_the_fence(node: &Node) {
         )
     };
     in_sshd("Match User nobody\nForceCommand /bin/true\n", "problem sshd: nothing adopts logins");
+    in_sshd("Match User bob\nForceCommand none\n", "problem sshd: another ForceCommand");
     in_sshd("Match User nobody\nExposeAuthInfo no\n", "problem sshd: ExposeAuthInfo is off");
     in_sshd(
         "AuthorizedKeysCommand /bin/true\nAuthorizedKeysCommandUser nobody\n",
@@ -153,6 +155,20 @@ fn it_names_faults_of_sshd_the_helper_and_the_fence(node: &Node) {
         node.root(&format!("unshare -m bash -ec '{enforcing}'"))
             .contains("advice  selinux: SELinux is enforcing")
     );
+}
+
+/// The helper takes the name of the link that started it, and has root's real uid while it waits.
+fn a_process_called_slurmd_is_not_believed(node: &Node) {
+    let job = node.start("alice", "").id;
+    let stepd = node.record(&job)["supervisor"]["pid"].to_string();
+    node.set_settings("exempt_groups = ['gpuadmin']\nstepd_timeout_seconds = 60");
+    node.undo_later(&format!("kill -CONT {stepd}"));
+    let said = node.root(&format!(
+        "kill -STOP {stepd}; ln -s /usr/bin/gpuguard-adopt /run/lab/out/slurmd; echo 1 >/proc/sys/kernel/ns_last_pid
+         as alice SLURM_CONF=/run/lab/out/hers /run/lab/out/slurmd --job {job} true &>/dev/null </dev/null &
+         await '[ $(pgrep -cxU root slurmd) = 2 ]'; gpuguard doctor"
+    ));
+    assert_eq!(said, "This node is protected, in force-command mode.");
 }
 
 fn it_names_faults_of_pam(node: &Node) {

@@ -281,7 +281,7 @@ fn run_in_job_has_no_prolog(node: &Node) {
         ],
     );
     // Here the crash that docs/testing.md describes would leave the job completing for good.
-    node.root("await_no_watchers");
+    node.root("await_watchers");
     node.end_jobs();
     node.root("await_no_new_leftovers");
 }

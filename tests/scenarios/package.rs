@@ -107,7 +107,7 @@ fn an_upgrade_loses_nothing(node: &Node) {
     node.start("carol", "");
     assert_eq!(node.view("carol"), "none cuda=");
     assert!(node.try_root("gpuguard doctor").stdout.contains("from before an upgrade"));
-    node.root("systemctl restart slurmd; await 'scontrol show slurmd'; await_no_watchers");
+    node.root("systemctl restart slurmd; await 'scontrol show slurmd' >/dev/null; await_watchers");
     node.end_jobs();
     node.root("await_no_new_leftovers");
 }
@@ -153,7 +153,12 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
         "{refused:?}"
     );
 
-    node.root("rm /etc/ssh/sshd_config.d/by-hand.conf; gpuguard setup --apply; dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ]");
+    // A typing mistake keeps sshd from reloading, so the first removal stops half way.
+    node.root(
+        "file=/etc/ssh/sshd_config.d/by-hand.conf; rm $file; gpuguard setup --apply
+         echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file
+         dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ]",
+    );
     assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
     node.root(&install);
     assert_eq!([snapshot(node), node.view("carol")], [&*before, "0,1,2,3,4,5,6,7 cuda=unset"]);

@@ -169,6 +169,12 @@ fn audit_beside_pam_slurm_adopt_then_taking_over(node: &Node) {
     node.edit("/etc/pam.d/common-session", "sed -i /pam_systemd/d $file");
     undo_afterwards(node);
     let before = snapshot(node);
+    let unasked = node.try_root("mv /etc/gpuguard /var/tmp; gpuguard setup --apply --mode pam");
+    node.root("mv /var/tmp/gpuguard /etc");
+    assert!(
+        unasked.status == 1 && unasked.stderr.contains("name them in exempt_groups"),
+        "{unasked:?}"
+    );
     node.root("gpuguard setup --apply --mode audit");
     let [_, job] = start_bob_and_alice(node);
     let in_job =
@@ -203,7 +209,7 @@ fn audit_beside_pam_slurm_adopt_then_taking_over(node: &Node) {
 fn a_node_with_no_drop_ins_and_keys_of_its_own(node: &Node) {
     node.undo_later("reload_sshd");
     node.edit("/etc/ssh/keys", "mkdir $file; install -m 644 /home/alice/.ssh/authorized_keys $file/alice; cp $file/{alice,backup}");
-    node.edit("/etc/ssh/sshd_config", "sed -i 's|^Include.*|AuthorizedKeysFile /etc/ssh/keys/%u|' $file; printf 'Match User bob\\nX11Forwarding no' >>$file");
+    node.edit("/etc/ssh/sshd_config", "sed -i 's|^Include.*|AuthorizedKeysFile /etc/ssh/keys/%u|' $file; printf 'X11Forwarding no' >>$file");
     node.edit("/etc/slurm/plugstack.conf.d", "mkdir $file");
     node.edit(
         "/etc/slurm/plugstack.conf",
@@ -221,9 +227,9 @@ fn a_node_with_no_drop_ins_and_keys_of_its_own(node: &Node) {
     node.start("alice", "--gres=gpu:1");
     assert_eq!(node.view("alice"), "0 cuda=0");
 
-    let undone = node.root("echo '# a later edit' >>/etc/ssh/sshd_config; gpuguard setup --undo >/dev/null; cat /etc/ssh/sshd_config");
+    let undone = node.root("echo 'UseDNS no' >>/etc/ssh/sshd_config; sshd -t; gpuguard setup --undo >/dev/null; cat /etc/ssh/sshd_config");
     assert!(
-        undone.ends_with("X11Forwarding no\n# a later edit") && !undone.contains("gpuguard"),
+        undone.ends_with("X11Forwarding no\nUseDNS no") && !undone.contains("gpuguard"),
         "{undone}"
     );
 }

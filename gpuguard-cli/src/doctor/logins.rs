@@ -148,16 +148,23 @@ fn examine_session_order(report: &mut Report, stack: &[Located], position: usize
 }
 
 fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) -> Result<()> {
-    for (file, _) in sshd_files::files(&system::read_text)?
-        .iter()
-        .filter(|(_, its)| its.forces(installed::HELPER))
-    {
-        if sshd.loaded_at().is_some_and(|loaded| system::modified(file) > Some(loaded)) {
+    let use_pam = "run gpuguard setup --apply --mode pam";
+    for (file, directives) in sshd_files::files(&system::read_text)? {
+        let is_unread =
+            sshd.loaded_at().is_some_and(|loaded| system::modified(&file) > Some(loaded));
+        if is_unread && directives.forces(installed::HELPER) {
             report.problem(
                 Check::Sshd,
                 format!("the running sshd has not read {} as it is now", file.display()),
                 "reload sshd",
             );
+        }
+        for keyword in directives.conflicts_with(installed::HELPER) {
+            let message = format!(
+                "{} has another {keyword}, which cannot work beside the helper",
+                file.display()
+            );
+            report.problem(Check::Sshd, message, format!("take it out, or {use_pam}"));
         }
     }
     if !sshd.user.is_on("exposeauthinfo") {
@@ -182,7 +189,6 @@ fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) 
             SET_UP,
         );
     }
-    let use_pam = "run gpuguard setup --apply --mode pam";
     if installed::helper_is_on_nosuid_mount() {
         report.problem(
             Check::Helper,

@@ -103,12 +103,15 @@ fn examine_settings(report: &mut Report, site: &Site) -> Result<()> {
                 );
             }
         }
-        // Logins go on without the controller.
-        Err(error) => report.advice(
-            Check::Slurm,
-            format!("Slurm's settings were not checked: {error}"),
-            "start slurmctld",
-        ),
+        // Logins go on without the controller, and only it says for certain where the files are.
+        Err(error) => {
+            report.advice(
+                Check::Slurm,
+                format!("Slurm's settings and files were not checked: {error}"),
+                "start slurmctld",
+            );
+            return Ok(());
+        }
     }
     if !site.cgroup_settings()?.is_on("constraindevices") {
         let fix = "set ConstrainDevices=yes in cgroup.conf, and restart slurmd";
@@ -144,7 +147,7 @@ fn examine_plugin(report: &mut Report, site: &Site) -> Result<()> {
         }
         Ok(_) => {}
     }
-    if !plugin::is_listed(&site.plugstack(), &system::read_text)? {
+    if site.settings.is_ok() && !plugin::is_listed(&site.plugstack(), &system::read_text)? {
         report.problem(
             Check::Plugin,
             format!("{} does not load the plugin", site.plugstack().display()),

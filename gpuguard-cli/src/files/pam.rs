@@ -61,8 +61,23 @@ impl Rule {
 
     /// Whether its refusal is the stack's.
     pub fn is_binding(&self) -> bool {
-        ["required", "requisite"].contains(&self.control.as_str())
+        self.only_refuses()
             || ["default=bad", "default=die"].iter().any(|action| self.control.contains(action))
+    }
+
+    /// Whether its success changes nothing for the lines after it.
+    pub fn only_refuses(&self) -> bool {
+        ["required", "requisite"].contains(&self.control.as_str())
+    }
+
+    /// The most lines that it can skip.
+    pub fn longest_jump(&self) -> usize {
+        self.control
+            .split(['=', ' ', '\t', ']'])
+            .filter_map(|action| action.parse::<u16>().ok())
+            .max()
+            .unwrap_or(0)
+            .into()
     }
 
     pub fn is_fence_line(&self) -> bool {
@@ -115,6 +130,14 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_jump_is_read_from_the_control() {
+        let jump = |control: &str| {
+            Rule::parse(&format!("account {control} pam_x.so n=9")).unwrap().longest_jump()
+        };
+        assert_eq!(["[success=1 ignore=2]", "required"].map(jump), [2, 0]);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]

@@ -42,6 +42,31 @@ impl Directives {
         self.all("forcecommand").any(|command| command.contains(program))
     }
 
+    /// The keywords here that keep the helper from serving some users, or from knowing their keys.
+    /// `sshd -T` shows only one user's settings, so those under a Match must be found this way.
+    pub fn conflicts_with(&self, helper: &str) -> Vec<&'static str> {
+        const ANYWHERE: [&str; 2] = ["ForceCommand", "ChrootDirectory"];
+        const FOR_SOME: [&str; 7] = [
+            "ForceCommand",
+            "AuthorizedKeysFile",
+            "AuthorizedKeysCommand",
+            "AuthorizedPrincipalsFile",
+            "AuthorizedPrincipalsCommand",
+            "TrustedUserCAKeys",
+            "PermitUserRC",
+        ];
+        let (mut found, mut is_matching) = (Vec::new(), false);
+        for (keyword, value) in self.0.iter().filter(|(_, value)| !value.contains(helper)) {
+            if keyword == "match" {
+                is_matching = !value.eq_ignore_ascii_case("all");
+            }
+            let anywhere = ANYWHERE.iter().filter(|_| !value.eq_ignore_ascii_case("none"));
+            let mut conflicting = anywhere.chain(FOR_SOME.iter().filter(|_| is_matching));
+            found.extend(conflicting.find(|name| name.eq_ignore_ascii_case(keyword)));
+        }
+        found
+    }
+
     fn include_patterns(&self) -> impl Iterator<Item = PathBuf> {
         let words = self.all("include").flat_map(str::split_whitespace);
         words.map(|pattern| Path::new(DIRECTORY).join(pattern.trim_matches('"')))
@@ -85,6 +110,21 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn what_differs_between_users_is_a_conflict() {
+        let conflicts = |text: &str| Directives::parse(text).conflicts_with("helper");
+        assert_eq!(
+            conflicts(
+                "ForceCommand none\nAuthorizedKeysFile a\nMatch User a\nForceCommand helper\nMatch all\nTrustedUserCAKeys b"
+            ),
+            [""; 0]
+        );
+        assert_eq!(
+            conflicts("ForceCommand x\nMatch Group g\nForceCommand none\nauthorizedkeysfile a"),
+            ["ForceCommand", "ForceCommand", "AuthorizedKeysFile"]
+        );
+    }
 
     #[test]
     fn a_drop_in_counts_only_where_it_is_included() {

@@ -37,7 +37,7 @@ pub fn force_command(settings: &Settings, helper: &Path) -> String {
         false => format!(" Group {}", all_but(&settings.exempt_groups)),
     };
     format!(
-        "Match User {users}{groups}\n    ExposeAuthInfo yes\n    ForceCommand exec {}\n",
+        "Match User {users}{groups}\n    ExposeAuthInfo yes\n    ForceCommand exec {}\nMatch all\n",
         helper.display()
     )
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use gpuguard_cli::files::marked;
-use gpuguard_cli::files::pam::{self, Rule};
+use gpuguard_cli::files::pam::{self, Located, Rule};
 use gpuguard_cli::files::sshd::{self as sshd_files, Directives};
 use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::{Context, Error, Result};
@@ -43,6 +43,8 @@ struct Planner {
     mode: Mode,
     undo: Undo,
     sshd: Sshd,
+    /// Whether the administrator has written gpuguard.toml, and so has said who is exempt.
+    has_own_settings: bool,
     remarks: Vec<String>,
     obstacles: Vec<String>,
 }
@@ -52,7 +54,15 @@ impl Plan {
         let site = Site::of_this_node().cannot("set up a node on which nobody could log in")?;
         let sshd = Sshd::ask().cannot("use sshd's present configuration")?;
         let undo = Undo::begin(mode, earlier)?;
-        let mut planner = Planner { mode, undo, sshd, remarks: Vec::new(), obstacles: Vec::new() };
+        let has_own_settings = undo.planned(settings::PATH.as_ref())?.is_some();
+        let mut planner = Planner {
+            mode,
+            undo,
+            sshd,
+            has_own_settings,
+            remarks: Vec::new(),
+            obstacles: Vec::new(),
+        };
         let settings = planner.settings()?;
         planner.slurm(&site)?;
         planner.pam(&settings)?;
@@ -118,19 +128,13 @@ impl Planner {
         self.obstacles.extend(
             plugin::for_release(&release_of(&site.slurmd.program)?).err().map(|error| error.0),
         );
-        match system::run("systemctl", &["show", "-p", "ActiveState,KillMode", "slurmd"])? {
-            unit if unit.contains("ActiveState=inactive") => self.obstacles.push(
-                "slurmd was not started as slurmd.service, so setup cannot restart it".into(),
-            ),
-            unit if Version::of_this_node() == Version::V1
-                && !unit.contains("KillMode=process") =>
-            {
-                self.obstacles.push(
-                    "restarting slurmd would kill its jobs; give slurmd.service KillMode=process"
-                        .into(),
-                );
-            }
-            _ => {}
+        if Version::of_this_node() == Version::V1
+            && system::unit_property("slurmd", "KillMode")? != "process"
+        {
+            self.obstacles.push(
+                "restarting slurmd would kill its jobs; give slurmd.service KillMode=process"
+                    .into(),
+            );
         }
 
         let file = site.plugstack();
@@ -187,9 +191,13 @@ impl Planner {
                 }
             }
         }
+        self.note_bypass(&stack);
         // Where the module stands twice, the first refusal must be the last.
-        let control =
-            if peers.iter().all(|line| line.rule.is_binding()) { "required" } else { "requisite" };
+        let control = if peers.iter().all(|line| line.rule.only_refuses()) {
+            "required"
+        } else {
+            "requisite"
+        };
         let account = lines::pam("account", control, &options, settings);
         for file in peers.iter().map(|line| &line.file).collect::<BTreeSet<_>>() {
             self.take_over(file, &options)?;
@@ -210,6 +218,26 @@ impl Planner {
         Ok(())
     }
 
+    /// Sites let their administrators past pam_slurm_adopt, and our lines come before that.
+    fn note_bypass(&mut self, stack: &[Located]) {
+        let rules: Vec<&Rule> =
+            stack.iter().map(|line| &line.rule).filter(|rule| rule.kind == "account").collect();
+        let Some(peer) = rules.iter().position(|rule| rule.runs(pam::PEER)) else { return };
+        let skips_peer = |(position, rule): (usize, &&Rule)| {
+            rule.can_end_the_stack() || position + rule.longest_jump() >= peer
+        };
+        if !rules[peer].only_refuses() || rules[..peer].iter().enumerate().any(skips_peer) {
+            let effect = "PAM admits some users without pam_slurm_adopt's consent, and gpuguard will admit only the exempt";
+            match self.has_own_settings {
+                true => self.remarks.push(format!("Warning: {effect}.")),
+                false => self.obstacles.push(format!(
+                    "{effect}; name them in exempt_groups or exempt_users in {}",
+                    settings::PATH
+                )),
+            }
+        }
+    }
+
     /// Each line gets a successor, so that jumps over it still land where they did. A `sufficient`
     /// one is how users with jobs get past the site's later modules, so ours goes on doing that.
     fn take_over(&mut self, file: &Path, options: &[String]) -> Result<()> {
@@ -221,7 +249,7 @@ impl Planner {
                         file.display()
                     )
                 }
-                Some(rule) if rule.is_binding() => {
+                Some(rule) if rule.only_refuses() => {
                     Ok(marked::in_place_of(line, "account [default=ignore] pam_permit.so\n"))
                 }
                 Some(rule) => {
@@ -246,16 +274,11 @@ impl Planner {
             })
             .collect();
         for (file, directives) in sshd_files::files(&|file| self.text(file))? {
-            for keyword in ["ForceCommand", "ChrootDirectory"] {
-                if directives
-                    .all(&keyword.to_lowercase())
-                    .any(|value| !value.eq_ignore_ascii_case("none"))
-                {
-                    obstacles.push(format!(
-                        "{} has another {keyword}, which cannot work beside ours",
-                        file.display()
-                    ));
-                }
+            for keyword in directives.conflicts_with(installed::HELPER) {
+                obstacles.push(format!(
+                    "{} has another {keyword}, which cannot work beside the helper",
+                    file.display()
+                ));
             }
         }
         if installed::helper_is_on_nosuid_mount() {

@@ -92,7 +92,7 @@ impl State {
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         self.set_fence(has_new_settings)?;
-        self.set_sshd()?;
+        self.set_sshd(false)?;
         installed::set_helper_setuid(self.setuid)
     }
 
@@ -100,7 +100,8 @@ impl State {
     pub fn fall_back_to(&self) -> Result<()> {
         let steps = [
             installed::set_helper_setuid(self.setuid),
-            self.set_sshd(),
+            // An earlier attempt may have removed our file, and failed before the reload.
+            self.set_sshd(true),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|changed| self.set_fence(changed)),
             self.set_logind(),
@@ -144,7 +145,7 @@ impl State {
         Ok(())
     }
 
-    fn set_sshd(&self) -> Result<()> {
+    fn set_sshd(&self, always_reloads: bool) -> Result<()> {
         self.write(Reader::Ssh)?;
         let changed = self.write(Reader::Sshd)?;
         let mut files =
@@ -153,7 +154,7 @@ impl State {
             let sshd = Sshd::ask().cannot("validate sshd's new configuration")?;
             let is_unread =
                 |file| sshd.loaded_at().is_some_and(|loaded| system::modified(file) > Some(loaded));
-            if changed || files.any(|(file, _)| is_unread(file)) {
+            if changed || always_reloads || files.any(|(file, _)| is_unread(file)) {
                 sshd.reload()?;
             }
         }

@@ -104,7 +104,7 @@ pub fn own_devices_cgroups() -> Cgroup {
 pub fn supervisors() -> Result<Vec<Supervisor>> {
     let sockets = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
-    // Anyone can take the name, but not with root's real uid.
+    // Anyone can give a setuid program this name, but `Stepd::connect` checks who made the socket.
     let stepds = Process::all()
         .filter(|process| process.name.starts_with("slurmstepd") && process.uid == Uid::ROOT);
     let with_socket = |Process { pid, .. }| {

@@ -10,7 +10,6 @@ use std::time::Duration;
 use super::{command, slurmd};
 use crate::error::{Context, Error, Result, if_present};
 use crate::gpu::Inventory;
-use crate::ids::Uid;
 use crate::processes::Process;
 
 pub const PLUGIN_FILE: &str = "spank_gpuguard.so";
@@ -48,14 +47,18 @@ pub enum StackLine<'a> {
 }
 
 impl Slurmd {
+    /// Root runs Slurm's commands with what this process names, so only systemd may say which it is.
+    /// Any user can give a setuid program the name, and with it an environment of their own.
     pub fn running() -> Result<Self> {
-        // Debian's is called slurmd-wlm behind its link.
-        let is_slurmd = |process: &Process| {
-            process.uid == Uid::ROOT && process.name.split('-').next() == Some("slurmd")
-        };
-        let all: Vec<Process> = Process::all().filter(is_slurmd).collect();
-        let daemon = all.iter().find(|one| !all.iter().any(|other| other.pid == one.parent));
-        daemon.and_then(Self::of).ok_or(Error("no slurmd is running on this node".into()))
+        let mut systemctl = Command::new("/usr/bin/systemctl");
+        systemctl.args(["show", "--value", "-p", "MainPID", "slurmd.service"]);
+        let pid = command::output(systemctl, PATIENCE)?.trim().parse().ok();
+        let daemon =
+            pid.and_then(Process::with_pid).filter(|process| process.name.starts_with("slurmd"));
+        daemon
+            .as_ref()
+            .and_then(Self::of)
+            .ok_or(Error("no slurmd is running as slurmd.service".into()))
     }
 
     fn of(process: &Process) -> Option<Self> {

@@ -25,8 +25,7 @@ const CATCH_UP_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Call it just after slurmd has loaded its configuration, so that both read the same files.
 pub fn refresh_inventory(store: &Store) -> Result<()> {
-    let mut slurmd = Command::new("/proc/self/exe");
-    slurmd.arg0(std::env::args_os().next().unwrap_or_else(|| "slurmd".into()));
+    let slurmd = Command::new("/proc/self/exe");
     // slurmd has put its configuration's path here, that of its cache if it is configless.
     let configuration = std::env::var_os("SLURM_CONF");
     let refreshed = ask_for_inventory(slurmd, std::env::args_os().skip(1), configuration).and_then(
@@ -51,7 +50,8 @@ pub fn ask_for_inventory(
     arguments: impl Iterator<Item = OsString>,
     configuration: Option<OsString>,
 ) -> Result<Inventory> {
-    slurmd.args(arguments_for_report(arguments)).args(["-G", "-v"]);
+    // Slurm tells its programs apart by this name, which Debian's file does not have.
+    slurmd.arg0("slurmd").args(arguments_for_report(arguments)).args(["-G", "-v"]);
     slurmd.args(configuration.into_iter().flat_map(|path| ["-f".into(), path]));
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"SLURMD_RECONF") || name == "NOTIFY_SOCKET" {

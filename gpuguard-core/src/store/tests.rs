@@ -128,7 +128,7 @@ fn a_standing_choice_is_for_one_run_of_one_job() {
     assert!(choice.is_job(&7.into(), 1) && choice.is_step("0"));
     assert!(!choice.is_job(&7.into(), 2) && !choice.is_job(&8.into(), 1) && !choice.is_step("1"));
     // Choices outlive upgrades.
-    assert_eq!(format!("{choice:?}"), "PIN");
+    assert_eq!(format!("{choice:?}"), "StandingChoice { job: 245984215, step: 1727063839 }");
 }
 
 proptest! {

@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# The benchmark's side on the node. Each way_* function is one thing that is timed.
+
+# The stacks have nothing but the guard, so that little else is in the figures.
+write_stacks() {
+    local examples=/usr/share/doc/gpuguard/slurm-conf-examples
+    stack() { { sed -E 's/(pam_gpuguard|pam_slurm_adopt).so/& service=*/' && printf '%s required pam_permit.so\n' auth account session; } >"/etc/pam.d/bench-$1"; }
+    stack none </dev/null
+    stack peer <<<'account required pam_slurm_adopt.so'
+    stack account <$examples/pam-account.conf
+    cat $examples/pam-{account,session}.conf | stack pam
+    echo "publickey $(cut -d' ' -f1,2 /home/alice/.ssh/id_ed25519.pub)" >/tmp/sshauth.bench
+}
+
+# add_jobs USER COUNT: returns once the plugin has finished with them, names and all.
+add_jobs() {
+    for _ in $(seq "$2"); do as "$1" salloc --no-shell --mem=20 2>/dev/null; done
+    await "[ \$(grep -L '\"name\":null' /run/gpuguard/jobs/*/*.json | wc -l) = $(squeue -h | wc -l) ]"
+}
+
+connection='10.0.2.2 50000 10.0.2.15 22'
+pam() { pamtester -E "SSH_CONNECTION=$connection" "bench-$1" alice acct_mgmt open_session; }
+# As sshd starts a command: through the user's shell, which reads .bashrc.
+shell() {
+    as alice SSH_CLIENT="$connection" SSH_CONNECTION="$connection" SSH_USER_AUTH=/tmp/sshauth.bench \
+        SSH_ORIGINAL_COMMAND=true "$@"
+}
+
+way_bare_program() { gpuguard-stopwatch nothing; }
+way_floor() { gpuguard-stopwatch adopt "${socket:?}" "${stepd:?}"; }
+way_bare_stack() { pam none; }
+way_peer() { pam peer; }
+way_pam() { pam pam; }
+way_account() { pam account; }
+way_bare_shell() { pam none && shell bash -c true; }
+way_force_command() { pam account && shell bash -c 'exec /usr/bin/gpuguard-adopt'; }
+way_second_shell() { pam none && shell bash -c 'exec bash -c true'; }
+way_srun() { as alice srun --jobid "${job:?}" --overlap true; }
+way_job() { as alice srun --gres=gpu:1 true; }
+
+# time_once WAY: prints "WAY MICROSECONDS".
+time_once() {
+    # The kernel skips its wait for a cgroup move that closely follows another. Real logins do not.
+    sleep 0.15
+    local started=${EPOCHREALTIME/./}
+    "way_$1" >/dev/null </dev/null
+    echo "$1 $((${EPOCHREALTIME/./} - started))"
+}
+
+# interleave ROUNDS WAY...: each round has every way once, in a new order. A first round warms up.
+interleave() {
+    local round way
+    for round in $(seq 0 "$1"); do
+        for way in $(shuf -e "${@:2}"); do
+            if ((round)); then time_once "$way"; else time_once "$way" >/dev/null; fi
+        done
+    done
+}
+
+# time_launches COUNT: of whole jobs, then of steps in one job.
+time_launches() {
+    for _ in $(seq "$1"); do
+        time_once job
+        await no_jobs
+    done
+    add_job
+    interleave "$1" srun
+    scancel "$job"
+    await no_jobs
+}
+
+add_job() {
+    job=$(as alice salloc --no-shell --gres=gpu:1 2>&1 | sed -n 's/.*Granted job allocation //p')
+    as alice srun --jobid "$job" --overlap true
+}
+
+# The controller's count of each request, less those of sdiag itself.
+controller_requests() {
+    sdiag | awk '/^\t[A-Z_]+ +\( *[0-9]+\) count:/ && !/REQUEST_STATS_INFO/ { sub(/.*count:/, ""); total += $1 } END { print total }'
+}

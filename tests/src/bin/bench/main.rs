@@ -1,0 +1,222 @@
+//! `make bench`: gpuguard beside pam_slurm_adopt, on one node. docs/performance.md has the method.
+
+mod samples;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use gpuguard_lab::{CELLS, Cluster, Mode, Node, Output, Setup, example, write};
+use samples::Samples;
+
+type Part = (&'static str, fn(&Node));
+
+const PARTS: [Part; 6] = [
+    ("added", added_time),
+    ("ssh", whole_logins),
+    ("launch", job_and_step_launches),
+    ("steps", a_thousand_steps),
+    ("memory", memory),
+    ("fence", fence),
+];
+const ROUNDS: usize = 21;
+const BURST: usize = 128;
+
+fn main() -> ExitCode {
+    let (flags, wanted): (Vec<String>, _) =
+        std::env::args().skip(1).partition(|word| word == "--keep");
+    if let Some(unknown) = wanted.iter().find(|word| PARTS.iter().all(|(name, _)| name != word)) {
+        eprintln!(
+            "no part is called {unknown}; there are {}",
+            PARTS.map(|(name, _)| name).join(", ")
+        );
+        return ExitCode::from(2);
+    }
+    let [cell, ..] = CELLS;
+    cell.build_image();
+    println!(
+        "Booting a node with Slurm {}. Figures are medians, with their quartiles.",
+        cell.release
+    );
+    let node = Node::boot(cell, !flags.is_empty());
+    node.set_up(&Setup { cluster: Cluster::default(), mode: Mode::ForceCommand });
+    bench(&node, "write_stacks");
+    for (_, part) in
+        PARTS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+    {
+        part(&node);
+        node.tidy();
+    }
+    ExitCode::SUCCESS
+}
+
+#[track_caller]
+fn bench(node: &Node, script: &str) -> String {
+    node.root(&format!("{}\n{script}", include_str!("../../../guest/bench.sh")))
+}
+
+fn added_time(node: &Node) {
+    let job = bench(node, "add_job; echo $job");
+    let stepd = &node.record(&job)["supervisor"];
+    let measure = |title: &str, with_peer: bool| {
+        let all = [
+            ("the floor", "floor", "bare_program"),
+            ("pam_slurm_adopt", "peer", "bare_stack"),
+            ("PAM mode", "pam", "bare_stack"),
+            ("ForceCommand mode", "force_command", "bare_shell"),
+            ("  of it, admission", "account", "bare_stack"),
+            ("  of it, a second bash", "second_shell", "bare_shell"),
+            ("srun --overlap", "srun", "bare_program"),
+        ];
+        // Among several jobs it needs a real connection.
+        let rows: Vec<_> = all.iter().filter(|(_, way, _)| with_peer || *way != "peer").collect();
+        let ways: String = rows.iter().map(|(_, way, _)| format!(" {way}")).collect();
+        let samples = Samples::parse(&bench(
+            node,
+            &format!(
+                "job={job} socket={} stepd={}; interleave {ROUNDS} bare_program bare_stack bare_shell{ways}",
+                stepd["socket"], stepd["pid"]
+            ),
+        ));
+        println!("\nAdded to a login, {title}: ms, and as a share of pam_slurm_adopt's");
+        for (name, way, baseline) in rows {
+            let added = samples.added(way, baseline);
+            let share = with_peer.then(|| {
+                format!("{:.2}", added.median / samples.added("peer", "bare_stack").median)
+            });
+            println!("  {name:24}{:20}{}", added.to_string(), share.unwrap_or_default());
+        }
+    };
+    measure("1 job", true);
+    node.root("mount -o remount,favordynmods /sys/fs/cgroup");
+    measure("1 job, cgroups mounted with favordynmods", true);
+    node.root("mount -o remount,nsdelegate,memory_recursiveprot --options-mode=ignore /sys/fs/cgroup; ! grep favordynmods /proc/mounts");
+    bench(node, "add_jobs bob 31");
+    measure("32 jobs, one of them the user's", true);
+    node.root("scancel -u bob; await '[ ! -e /run/gpuguard/jobs/1001 ]'");
+    bench(node, "add_jobs alice 99");
+    measure("100 jobs, all the user's", false);
+}
+
+/// One sshd serves each guard to another user, so that they can take turns.
+fn whole_logins(node: &Node) {
+    let guards = [
+        ("no guard", "admin", "none"),
+        ("pam_slurm_adopt", "carol", "peer"),
+        ("PAM mode", "bob", "pam"),
+        ("ForceCommand mode", "alice", "account"),
+    ];
+    let stack = |(_, user, stack)| {
+        let unforced = if user == "alice" { "" } else { "ForceCommand none\nExposeAuthInfo no\n" };
+        format!("Match User {user}\nPAMServiceName bench-{stack}\n{unforced}")
+    };
+    node.set_sshd(&format!("MaxStartups 1000\nLoginGraceTime 0\n{}", guards.map(stack).concat()));
+    node.start_all([("alice", "--gres=gpu:1"), ("bob", "--gres=gpu:1"), ("carol", "--gres=gpu:1")]);
+
+    let mut samples = Samples::default();
+    for round in 0..ROUNDS {
+        for (name, user, _) in guards.iter().cycle().skip(round).take(guards.len()) {
+            let started = Instant::now();
+            node.ssh(user, "true").quiet();
+            samples.push(name, started.elapsed().as_secs_f64() * 1000.0);
+        }
+    }
+    println!("\nA whole ssh login: ms, and ms more than with no guard");
+    for (name, ..) in guards {
+        println!(
+            "  {name:24}{:24}{}",
+            samples.of(name).to_string(),
+            samples.added(name, "no guard")
+        );
+    }
+
+    println!(
+        "\n{BURST} logins at once, three times over: seconds; those not confined or refused; requests to the controller"
+    );
+    let probe = "for n in 0 1 2 3 4 5 6 7; do [ ! -r /dev/nvidia$n ] || printf x; done";
+    let (mut samples, mut missed, mut requests) = (Samples::default(), [0; 4], [0; 4]);
+    let count_requests = || bench(node, "controller_requests").parse::<usize>().unwrap();
+    for round in 0..3 {
+        for (index, (name, user, _)) in
+            guards.iter().enumerate().cycle().skip(round).take(guards.len())
+        {
+            let (before, started) = (count_requests(), Instant::now());
+            let logins: Vec<_> = (0..BURST)
+                .map(|_| {
+                    let mut ssh = node.client("ssh");
+                    ssh.args(["-o", "ConnectTimeout=600", &format!("{user}@node"), probe]);
+                    std::thread::spawn(move || Output::of(&mut ssh, &[]))
+                })
+                .collect();
+            let outputs: Vec<Output> =
+                logins.into_iter().map(|login| login.join().unwrap()).collect();
+            samples.push(name, started.elapsed().as_secs_f64());
+            missed[index] +=
+                outputs.iter().filter(|seen| seen.status != 0 || seen.stdout != "x").count();
+            requests[index] += count_requests() - before;
+        }
+    }
+    for (index, (name, ..)) in guards.iter().enumerate() {
+        println!(
+            "  {name:24}{:<8.1}{:<8}{}",
+            samples.of(name).median,
+            missed[index],
+            requests[index]
+        );
+    }
+}
+
+fn job_and_step_launches(node: &Node) {
+    let mut lines = String::new();
+    for has_plugin in [false, true, true, false, false, true] {
+        let stack = if has_plugin { example("plugstack.conf") } else { String::new() };
+        node.root(&(write("/etc/slurm/plugstack.conf", &stack) + "systemctl restart slurmd"));
+        lines.extend(
+            bench(node, "time_launches 9").lines().map(|line| format!("{has_plugin}-{line}\n")),
+        );
+    }
+    let samples = Samples::parse(&lines);
+    println!("\nLaunching: ms without the plugin, ms with it, and the difference");
+    for (name, way) in [("a job, by srun", "job"), ("a step", "srun")] {
+        let [without, with] =
+            [false, true].map(|has_plugin| samples.of(&format!("{has_plugin}-{way}")));
+        let more = (with.median / without.median - 1.0) * 100.0;
+        println!("  {name:24}{:24}{:24}{more:+.1}%", without.to_string(), with.to_string());
+    }
+}
+
+fn a_thousand_steps(node: &Node) {
+    let sizes = bench(
+        node,
+        "add_job; size() { await '! grep -q \"steps.:{.[0-9]\" /run/gpuguard/jobs/1000/$job.json'; stat -c %s /run/gpuguard/jobs/1000/$job.json; }
+         size; seq 999 | as alice xargs -P 3 -I N srun --jobid $job --overlap true; size",
+    );
+    println!("\nThe record's bytes after 1 step, and after 1,000: {}", sizes.replace('\n', ", "));
+}
+
+fn memory(node: &Node) {
+    let peak =
+        bench(node, "add_job; as alice gpuguard-stopwatch peak-kib gpuguard-adopt --job $job true");
+    let mut login = node.ssh_in_background("alice", "exec cat");
+    node.wait_for("pgrep -xu alice cat");
+    let resident = node.try_root("pgrep -c gpuguard").stdout;
+    println!(
+        "\nThe helper's peak: {peak} KiB. Processes of ours during a login: {}",
+        resident.trim()
+    );
+    login.wait().unwrap();
+}
+
+fn fence(node: &Node) {
+    let script = format!(
+        "cd /sys/fs/cgroup; mkdir -p bench user.slice/bench
+         for _ in $(seq {ROUNDS}); do for place in $(shuf -e bench user.slice/bench); do
+             (echo $BASHPID >$place/cgroup.procs; echo $place $(as alice gpuguard-stopwatch nanoseconds-per-open))
+         done; done; rmdir bench user.slice/bench"
+    );
+    let samples = Samples::parse(&node.root(&script));
+    let (outside, inside) = (samples.of("bench"), samples.of("user.slice/bench"));
+    let more = samples.added("user.slice/bench", "bench").median / outside.median * 100.0;
+    println!(
+        "\nOpening /dev/null, in microseconds: {outside:.1} outside the fence, {inside:.1} inside, {more:+.1}%"
+    );
+}
