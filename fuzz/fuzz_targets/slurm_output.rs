@@ -1,13 +1,21 @@
-//! Host lists, MIG UUIDs, `slurmd -G` and `scontrol show job`.
+//! Host lists, MIG UUIDs, `slurmd -G`, squeue and `scontrol show job`.
 #![no_main]
 
 use gpuguard_core::gpu::{Gpu, Inventory};
 use gpuguard_core::ids::Idx;
+use gpuguard_core::login::selector;
 use gpuguard_core::slurm::controller::JobReport;
+use gpuguard_core::slurm::queue::QueuedJob;
 use gpuguard_core::slurm::{gres_report, hostlist, variables};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = (hostlist::expand(text), hostlist::idx_set(text), gres_report::parse(text, |_| None));
+
+    let jobs: Vec<_> = text.lines().filter_map(QueuedJob::parse).collect();
+    let _ = (
+        selector::matches(&jobs, text.lines().next_back().unwrap_or_default()),
+        selector::list(&jobs),
+    );
 
     let mut gpus = [Gpu { mig: true, ..Gpu::new(Idx(0), Vec::new()) }];
     variables::learn_mig_uuids(&mut gpus, &[Idx(0)].into(), text);

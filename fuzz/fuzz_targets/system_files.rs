@@ -5,12 +5,15 @@ use adopt_helper::environment::Environment;
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::gpu::driver::NvidiaCard;
 use gpuguard_core::ids::DeviceNumber;
+use gpuguard_core::login::Connection;
+use gpuguard_core::processes::Process;
 use gpuguard_core::slurm::extern_step::{ExternStep, only_bound_path};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Environment::parse(bytes);
     let text = String::from_utf8_lossy(bytes);
     let _ = (Cgroup::parse_all(&text), NvidiaCard::parse(&text), text.parse::<DeviceNumber>());
+    let _ = (Connection::parse(&text), Process::parse(1, &text));
     let _ = ExternStep::at(text.as_ref().into(), 1);
     let path = only_bound_path(&format!("0: 2 0 1 1 1 42 /true\n{text}"), &["42".into()].into());
     assert!(path.is_none_or(|path| path == *"/true"));

@@ -49,6 +49,7 @@ impl Arguments {
             "# Put this above any \"Host *\" in ~/.ssh/config: ssh keeps the first value that it finds.
 Host {alias}
     User {user}
+    Port 22
     ProxyCommand {hop}{program} connect {name} %p
     SetEnv {variable}={name}
     # A shared connection would stay with the job and the node that it first reached.

@@ -2,7 +2,9 @@
 # The benchmark's side on the node. Each way_* function is one thing that is timed.
 
 # The stacks have nothing but the guard, so that little else is in the figures.
-write_stacks() {
+prepare() {
+    # The lab boots without auditing, and libpam would start a modprobe for it in every phase.
+    echo >/proc/sys/kernel/modprobe
     local examples=/usr/share/doc/gpuguard/slurm-conf-examples
     stack() { { sed -E 's/(pam_gpuguard|pam_slurm_adopt).so/& service=*/' && printf '%s required pam_permit.so\n' auth account session; } >"/etc/pam.d/bench-$1"; }
     stack none </dev/null
@@ -36,7 +38,6 @@ way_bare_shell() { pam none && shell bash -c true; }
 way_force_command() { pam account && shell bash -c 'exec /usr/bin/gpuguard-adopt'; }
 way_second_shell() { pam none && shell bash -c 'exec bash -c true'; }
 way_srun() { as alice srun --jobid "${job:?}" --overlap true; }
-way_job() { as alice srun --gres=gpu:1 true; }
 
 # time_once WAY: prints "WAY MICROSECONDS".
 time_once() {
@@ -53,20 +54,51 @@ interleave() {
     for round in $(seq 0 "$1"); do
         for way in $(shuf -e "${@:2}"); do
             if ((round)); then time_once "$way"; else time_once "$way" >/dev/null; fi
+            [ "$way" != srun ] || await_no_steps
         done
     done
 }
 
-# time_launches COUNT: of whole jobs, then of steps in one job.
+# srun and each slurmstepd read this anew. Only the prolog waits for a restart of slurmd.
+plugin() {
+    if [ "$1" = with ]; then echo 'optional /usr/lib/gpuguard/spank_gpuguard.so'; fi >/etc/slurm/plugstack.conf
+}
+
+# time_start NAME SRUN_OPTION...: prints "NAME MICROSECONDS" until the task runs.
+time_start() {
+    local started=${EPOCHREALTIME/./}
+    echo "$1 $(($(as alice srun "${@:2}" date +%s%6N) - started))"
+}
+
+# time_launches ROUNDS: of jobs, then of steps in one job, each without the plugin and with it.
 time_launches() {
+    local side
     for _ in $(seq "$1"); do
-        time_once job
-        await no_jobs
+        for side in $(shuf -e without with); do
+            plugin "$side"
+            systemctl reset-failed
+            systemctl restart slurmd
+            await 'scontrol show slurmd >/dev/null'
+            time_start "job-$side" --gres=gpu:1
+            await no_jobs
+        done
     done
+    plugin with
+    systemctl restart slurmd
     add_job
-    interleave "$1" srun
-    scancel "$job"
-    await no_jobs
+    for _ in $(seq $((2 * $1 - 1))); do
+        for side in $(shuf -e without with); do
+            plugin "$side"
+            time_start "step-$side" --jobid "$job" --overlap
+            await_no_steps
+        done
+    done
+    plugin with
+}
+
+# A step's slurmstepd outlives its srun, and would slow whatever comes next.
+await_no_steps() {
+    await "! pgrep -f '^slurmstepd: .[0-9]+[.][0-9]' >/dev/null"
 }
 
 add_job() {

@@ -161,7 +161,8 @@ fn ssh_from_a_job_stays_in_that_job(node: &Node) {
     let wide = node.start("alice", "-N2 --gres=gpu:big:1").id;
     let parts = node.start("alice", "-w gpu01 --gres=gpu:small:1 : -w gpu02 --gres=gpu:small:1").id;
     let second_part = (parts.parse::<u32>().unwrap() + 1).to_string();
-    let newest = node.start("alice", "-w gpu02 --gres=gpu:big:1").id;
+    let newest = node.allocate("alice", "-w gpu02 --gres=gpu:big:1");
+    peer.record(&newest);
     assert_eq!(peer.record(&second_part)["member"], format!("{parts}+1"));
     assert_eq!(naming(peer, &format!("{parts}+1")).quiet(), format!("{second_part} 0 cuda=0"));
 

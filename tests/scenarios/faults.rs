@@ -19,12 +19,12 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(a_frozen_stepd).both_modes(),
         scenario!(a_killed_stepd).both_modes(),
-        scenario!(a_full_run).both_modes(),
+        scenario!(a_full_run).full_only().both_modes(),
         scenario!(a_truncated_record_or_a_later_format).both_modes(),
         scenario!(a_failed_move_or_a_missing_filter).both_modes(),
-        scenario!(a_suspended_job_and_a_stopped_slurmd).both_modes(),
+        scenario!(a_suspended_job_and_a_stopped_slurmd).full_only().both_modes(),
         scenario!(a_login_during_the_epilog).both_modes().on(slow_epilog).full_only(),
-        scenario!(a_login_to_a_job_that_is_ending).both_modes(),
+        scenario!(a_login_to_a_job_that_is_ending).full_only().both_modes(),
     ]
 }
 

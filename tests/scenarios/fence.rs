@@ -8,8 +8,8 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(every_route_is_closed_through_reloads_and_restarts).both_modes().constrained(),
-        scenario!(it_is_up_after_a_reboot).constrained(),
-        scenario!(a_site_can_extend_it_and_take_it_down).constrained(),
+        scenario!(it_is_up_after_a_reboot).full_only().constrained(),
+        scenario!(a_site_can_extend_it_and_take_it_down).full_only().constrained(),
         scenario!(a_user_with_no_job_can_be_admitted).both_modes(),
     ]
 }

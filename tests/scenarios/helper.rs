@@ -9,7 +9,7 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(an_odd_caller_gets_her_own_job_or_nothing).helper_alone(),
-        scenario!(a_stopped_helper_holds_nothing_up).helper_alone(),
+        scenario!(a_stopped_helper_holds_nothing_up).full_only().helper_alone(),
         scenario!(links_and_wrong_owners_are_refused).helper_alone(),
         scenario!(a_job_name_stays_text).both_modes(),
     ]

@@ -13,13 +13,13 @@ pub fn all() -> Vec<Scenario> {
         scenario!(alice_gets_her_three_gpus)
             .modes(&[HelperAlone, ForceCommand, Pam])
             .constrained_or_not(),
-        scenario!(two_users_have_different_device_0).constrained_or_not(),
+        scenario!(two_users_have_different_device_0).full_only().constrained_or_not(),
         scenario!(forged_variables_grant_nothing).helper_alone().constrained_or_not(),
         scenario!(the_newest_job_with_gpus_is_chosen).both_modes(),
-        scenario!(an_exclusive_job_keeps_all_eight).constrained_or_not(),
+        scenario!(an_exclusive_job_keeps_all_eight).full_only().constrained_or_not(),
         scenario!(scancel_ends_the_login_and_leaves_nothing).both_modes().constrained_or_not(),
         scenario!(the_time_limit_does_too).constrained_or_not().full_only(),
-        scenario!(logins_need_no_controller).constrained_or_not(),
+        scenario!(logins_need_no_controller).full_only().constrained_or_not(),
         scenario!(a_requeue_brings_the_new_gpus).constrained_or_not(),
         scenario!(shells_commands_and_file_transfers_work)
             .both_modes()

@@ -15,7 +15,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(both_hold_the_same_files_for_glibc_2_28).only(once),
         scenario!(an_upgrade_loses_nothing).modes(&[Mode::Pam, Mode::ForceCommand]),
-        scenario!(an_unknown_release_stops_no_job).constrained(),
+        scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
         scenario!(removal_leaves_nothing_pointing_at_it).modes(&[Mode::Off]).on(stock),
         scenario!(make_install_works_without_its_checkout)
             .modes(&[Mode::Off])

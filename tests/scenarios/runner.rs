@@ -180,7 +180,8 @@ fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) 
                     cell.name, scenario.name
                 );
                 let is_wanted = match options.filters.is_empty() {
-                    true => options.full || scenario.is_quick,
+                    // A pair of nodes has the machine to itself, so the quick run boots only one.
+                    true => options.full || scenario.is_quick && (!two_nodes || cell == CELLS[0]),
                     false => options.filters.iter().any(|filter| label.contains(filter)),
                 };
                 let setup = Setup {

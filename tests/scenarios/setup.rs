@@ -12,7 +12,7 @@ pub fn all() -> Vec<Scenario> {
     let mut all = [
         scenario!(there_and_back_under_running_jobs).constrained_or_not(),
         scenario!(it_refuses_where_users_would_be_locked_out),
-        scenario!(a_failure_is_rolled_back),
+        scenario!(a_failure_is_rolled_back).full_only(),
         scenario!(audit_beside_pam_slurm_adopt_then_taking_over),
         scenario!(a_node_with_no_drop_ins_and_keys_of_its_own).full_only(),
         scenario!(strays_are_found_before_anything_is_enabled),

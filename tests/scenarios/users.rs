@@ -99,7 +99,7 @@ fn a_host_block_follows_its_job(node: &Node) {
     node.root(&format!("scontrol release {held}"));
     let peer = node.peer.as_deref().unwrap();
     peer.record(&held);
-    node.start("alice", "-w gpu02 --gres=gpu:big:1 -J 'newer one'");
+    peer.record(&node.allocate("alice", "-w gpu02 --gres=gpu:big:1 -J 'newer one'"));
     node.user("alice", "gpuguard ssh-config 'newer one'").refused("use the job's id");
     for mode in [Mode::Pam, Mode::ForceCommand] {
         node.set_mode(mode);

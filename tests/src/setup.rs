@@ -59,7 +59,7 @@ impl Cluster {
             if self.constrain_devices { "ConstrainDevices=yes" } else { "ConstrainDevices=no" };
         let mut script = "systemctl stop slurmd slurmctld; pkill -KILL -f '^slurmstepd: ' || true\n\
             rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /etc/default/slurmctld /run/slurm/conf /run/gpuguard/{jobs,inventory.json}\n\
-            remove_job_cgroups; plain_machine\n"
+            pkill -KILL -x sleep || true; remove_job_cgroups; plain_machine\n"
             .to_owned();
         script += &write("/etc/slurm/slurm.conf", &self.slurm_conf());
         script += &write("/etc/slurm/gres.conf", &self.gres_conf);

@@ -49,8 +49,11 @@ impl Stepd {
     pub fn connect(supervisor: &Supervisor, patience: Duration) -> io::Result<Self> {
         let stream = open(&supervisor.socket, patience)?;
         let peer = crate::sys::process::peer_of(&stream)?;
-        // A requeued job has the same socket name and another process. From another pid namespace
-        // the pid differs too, and there our own would name a stranger to the stepd.
+        // Our own pid would name a stranger to the stepd.
+        if peer.pid == 0 {
+            return Err(io::Error::other("it is in another pid namespace"));
+        }
+        // A requeued job has the same socket name and another process.
         if peer.uid != 0 || peer.pid.cast_unsigned() != supervisor.pid {
             return Err(io::Error::new(io::ErrorKind::NotFound, "another process has the socket"));
         }

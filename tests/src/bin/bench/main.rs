@@ -5,7 +5,7 @@ mod samples;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use gpuguard_lab::{CELLS, Cluster, Mode, Node, Output, Setup, example, write};
+use gpuguard_lab::{CELLS, Cluster, Mode, Node, Output, Setup};
 use samples::Samples;
 
 type Part = (&'static str, fn(&Node));
@@ -39,7 +39,7 @@ fn main() -> ExitCode {
     );
     let node = Node::boot(cell, !flags.is_empty());
     node.set_up(&Setup { cluster: Cluster::default(), mode: Mode::ForceCommand });
-    bench(&node, "write_stacks");
+    bench(&node, "prepare");
     for (_, part) in
         PARTS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
     {
@@ -55,9 +55,10 @@ fn bench(node: &Node, script: &str) -> String {
 }
 
 fn added_time(node: &Node) {
-    let job = bench(node, "add_job; echo $job");
-    let stepd = &node.record(&job)["supervisor"];
     let measure = |title: &str, with_peer: bool| {
+        // A new job each time, since this slurmstepd keeps a thread for each login that it has had.
+        let job = bench(node, "add_job; echo $job");
+        let stepd = &node.record(&job)["supervisor"];
         let all = [
             ("the floor", "floor", "bare_program"),
             ("pam_slurm_adopt", "peer", "bare_stack"),
@@ -76,6 +77,9 @@ fn added_time(node: &Node) {
                 "job={job} socket={} stepd={}; interleave {ROUNDS} bare_program bare_stack bare_shell{ways}",
                 stepd["socket"], stepd["pid"]
             ),
+        ));
+        node.root(&format!(
+            "await_watchers; scancel {job}; await '[ ! -e /run/gpuguard/jobs/1000/{job}.json ]'"
         ));
         println!("\nAdded to a login, {title}: ms, and as a share of pam_slurm_adopt's");
         for (name, way, baseline) in rows {
@@ -166,21 +170,13 @@ fn whole_logins(node: &Node) {
 }
 
 fn job_and_step_launches(node: &Node) {
-    let mut lines = String::new();
-    for has_plugin in [false, true, true, false, false, true] {
-        let stack = if has_plugin { example("plugstack.conf") } else { String::new() };
-        node.root(&(write("/etc/slurm/plugstack.conf", &stack) + "systemctl restart slurmd"));
-        lines.extend(
-            bench(node, "time_launches 9").lines().map(|line| format!("{has_plugin}-{line}\n")),
-        );
-    }
-    let samples = Samples::parse(&lines);
-    println!("\nLaunching: ms without the plugin, ms with it, and the difference");
-    for (name, way) in [("a job, by srun", "job"), ("a step", "srun")] {
-        let [without, with] =
-            [false, true].map(|has_plugin| samples.of(&format!("{has_plugin}-{way}")));
-        let more = (with.median / without.median - 1.0) * 100.0;
-        println!("  {name:24}{:24}{:24}{more:+.1}%", without.to_string(), with.to_string());
+    let samples = Samples::parse(&bench(node, &format!("time_launches {ROUNDS}")));
+    println!("\nUntil the first task runs: ms without the plugin, and ms more with it");
+    for launched in ["job", "step"] {
+        let [without, with] = ["without", "with"].map(|side| format!("{launched}-{side}"));
+        let (own, added) = (samples.of(&without), samples.added(&with, &without));
+        let share = added.median / own.median * 100.0;
+        println!("  a {launched:22}{:24}{:24}{share:+.1}%", own.to_string(), added.to_string());
     }
 }
 
