@@ -19,6 +19,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_standing_choice_ends_with_its_job).modes(&[Mode::Pam, Mode::ForceCommand]),
         scenario!(one_line_tells_of_a_choice_and_of_servers).both_modes(),
         scenario!(a_login_waits_for_a_job_that_is_starting).both_modes().on(slow_prolog),
+        scenario!(the_caller_is_asked_for_as_the_user_and_not_waited_on).modes(&[Mode::Pam]),
         scenario!(ssh_from_a_job_stays_in_that_job).two_nodes().on(crate::layouts::two_nodes),
     ]
 }
@@ -154,6 +155,23 @@ fn a_login_waits_for_a_job_that_is_starting(node: &Node) {
         node.root("cd /run/lab/out; cat login; rm hold; await '[ -s login ]'; cat login"),
         "0"
     );
+}
+
+fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
+    let hanging =
+        "#!/bin/sh\necho $(id -un) $1 $(ls /proc/self/fd) >>/run/lab/out/asked; exec sleep 3000\n";
+    let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
+    let first = node.start("alice", "").id;
+    node.edit("/usr/bin/scontrol", &format!("rm $file; {}chmod +x $file", write("$file", hanging)));
+    assert_eq!(local_login(), first);
+
+    // Jobs that are on this node alone cannot have made a connection from another machine.
+    let second = node.start("alice", "").id;
+    assert_eq!(node.ssh("alice", "printenv SLURM_JOB_ID").quiet(), second);
+    node.root("[ ! -e /run/lab/out/asked ]");
+    assert_eq!(local_login(), second);
+    // Descriptor 3 is ls's own.
+    assert_eq!(node.root("cat /run/lab/out/asked"), "alice callerid 0 1 2 3");
 }
 
 fn ssh_from_a_job_stays_in_that_job(node: &Node) {

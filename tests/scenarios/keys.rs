@@ -8,6 +8,7 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(a_keys_command_and_a_certificates_hold).both_modes(),
+        scenario!(a_key_can_forbid_the_users_rc_file).both_modes().full_only(),
         scenario!(a_full_tmp_refuses_instead_of_unrestricting),
         scenario!(keys_from_elsewhere_point_to_pam_mode).both_modes(),
     ]
@@ -49,6 +50,25 @@ fn a_keys_command_and_a_certificates_hold(node: &Node) {
         "certificate 0,1"
     );
     assert_eq!(login_with_new_key(node, &sign(""))("id -un").quiet(), "alice");
+}
+
+/// In PAM mode sshd itself decides, which shows that the expectations are its own.
+fn a_key_can_forbid_the_users_rc_file(node: &Node) {
+    node.start("alice", "");
+    node.edit("/home/alice/.ssh/rc", "echo 'echo rc' >$file");
+    node.edit("/home/alice/.ssh/authorized_keys", "true");
+    let authority = "ssh-keygen -q -t ed25519 -N '' -f key-ca; echo cert-authority $(<key-ca.pub) >>/home/alice/.ssh/authorized_keys";
+    let listed =
+        |options: &str| format!("echo {options} $(<key.pub) >>/home/alice/.ssh/authorized_keys");
+    let signed = |option: &str| {
+        format!("{authority}; ssh-keygen -q -s key-ca -I test -n alice {option} key.pub")
+    };
+    let keys =
+        [listed("restrict"), listed("restrict,user-rc"), signed("-O no-user-rc"), signed("")];
+    assert_eq!(
+        keys.map(|key| login_with_new_key(node, &key)("true").quiet()),
+        ["", "rc", "", "rc"]
+    );
 }
 
 fn a_full_tmp_refuses_instead_of_unrestricting(node: &Node) {

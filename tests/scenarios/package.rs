@@ -169,7 +169,9 @@ fn make_install_works_without_its_checkout(node: &Node) {
     let directory = tempfile::tempdir().unwrap();
     let run = |script: &str| on_host(directory.path(), script);
     let made = run(&format!(
-        "git clone -q $SOURCE clone; make -s -C clone install PREFIX=/usr/local DESTDIR=$PWD/made 2>/dev/null; rm -rf clone; cd made; {LIST}"
+        "git clone -q $SOURCE clone; make -s -C clone install PREFIX=/usr/local DESTDIR=$PWD/made 2>/dev/null
+         make -s -C clone install-plugin SLURM_RELEASE=99.11 DESTDIR=$PWD/more &>/dev/null; test -f more/usr/lib/gpuguard/plugins/99.11/*.so
+         rm -rf clone; cd made; {LIST}"
     ));
     assert_eq!(listing(&made), listing(&run(&format!("dpkg-deb -x $DEB deb; cd deb; {LIST}"))));
 

@@ -1,0 +1,145 @@
+//! The plan for PAM, taking over from pam_slurm_adopt included.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use gpuguard_cli::files::marked;
+use gpuguard_cli::files::pam::{self, Located, Rule};
+use gpuguard_core::cgroup::Version;
+use gpuguard_core::error::Result;
+use gpuguard_core::fail;
+use gpuguard_core::login::pam_options::Options;
+use gpuguard_core::settings::{self, Settings};
+
+use super::{Mode, Planner, Reader, lines};
+use crate::system;
+
+const FENCED_SERVICES: [&str; 5] = ["login", "cron", "crond", "atd", "systemd-user"];
+
+impl Planner {
+    pub(super) fn pam(&mut self, settings: &Settings) -> Result<()> {
+        if !self.sshd.user.is_on("usepam") {
+            self.obstacles
+                .push("sshd does not use PAM; set UsePAM yes in its configuration".into());
+        }
+        let service = self.sshd.pam_service().to_owned();
+        let stack = pam::stack(&service, &|file| self.pam_text(file))?;
+        if let Some(own) = stack.iter().find(|line| line.rule.runs(pam::MODULE)) {
+            self.obstacles.push(format!(
+                "{} has a {} line that setup did not write; take it out first",
+                own.file.display(),
+                pam::MODULE
+            ));
+        }
+        let mut options: Vec<String> =
+            (service != "sshd").then(|| format!("service={service}")).into_iter().collect();
+        if self.mode == Mode::Audit {
+            let line = lines::pam("account", "optional", &options, settings);
+            return self.edit_pam(&service, |text| marked::prepend(text, &line));
+        }
+
+        let session = lines::pam("session", "required", &options, settings);
+        let peers: Vec<_> =
+            stack.iter().filter(|line| line.rule.is("account", pam::PEER)).collect();
+        for option in peers.iter().flat_map(|line| &line.rule.arguments) {
+            match Options::parse(std::slice::from_ref(option)) {
+                Ok(_) => options.push(option.clone()),
+                Err(why) => {
+                    self.remarks.push(format!("Dropped from pam_slurm_adopt's line: {why}."))
+                }
+            }
+        }
+        self.note_bypass(&stack);
+        // Where the module stands twice, the first refusal must be the last.
+        let control = if peers.iter().all(|line| line.rule.only_refuses()) {
+            "required"
+        } else {
+            "requisite"
+        };
+        let account = lines::pam("account", control, &options, settings);
+        for file in peers.iter().map(|line| &line.file).collect::<BTreeSet<_>>() {
+            self.take_over(file, &options)?;
+        }
+        self.edit_pam(&service, |text| marked::prepend(text, &account))?;
+        if Version::of_this_node() == Version::V1 {
+            for service in [&*service]
+                .into_iter()
+                .chain(FENCED_SERVICES)
+                .filter(|name| pam::file_of(name).is_some())
+            {
+                self.edit_pam(service, |text| marked::append(text, lines::PAM_FENCE))?;
+            }
+        }
+        if self.mode == Mode::Pam {
+            self.edit_pam(&service, |text| marked::append(text, &session))?;
+        }
+        Ok(())
+    }
+
+    /// Sites let their administrators past pam_slurm_adopt, and our lines come before that.
+    fn note_bypass(&mut self, stack: &[Located]) {
+        let rules: Vec<&Rule> =
+            stack.iter().map(|line| &line.rule).filter(|rule| rule.kind == "account").collect();
+        let Some(peer) = rules.iter().position(|rule| rule.runs(pam::PEER)) else { return };
+        let skips_peer = |(position, rule): (usize, &&Rule)| {
+            rule.can_end_the_stack() || position + rule.longest_jump() >= peer
+        };
+        if !rules[peer].only_refuses() || rules[..peer].iter().enumerate().any(skips_peer) {
+            let effect = "PAM admits some users without pam_slurm_adopt's consent, and gpuguard will admit only the exempt";
+            match self.has_own_settings {
+                true => self.remarks.push(format!("Warning: {effect}.")),
+                false => self.obstacles.push(format!(
+                    "{effect}; name them in exempt_groups or exempt_users in {}",
+                    settings::PATH
+                )),
+            }
+        }
+    }
+
+    /// Each line gets a successor, so that jumps over it still land where they did. A `sufficient`
+    /// one is how users with jobs get past the site's later modules, so ours goes on doing that.
+    fn take_over(&mut self, file: &Path, options: &[String]) -> Result<()> {
+        let replace =
+            |line: &str| match Rule::parse(line).filter(|rule| rule.is("account", pam::PEER)) {
+                _ if line.contains(pam::PEER) && line.trim_end().ends_with('\\') => {
+                    fail!(
+                        "pam_slurm_adopt's line in {} is continued on the next; join the two",
+                        file.display()
+                    )
+                }
+                Some(rule) if rule.only_refuses() => {
+                    Ok(marked::in_place_of(line, "account [default=ignore] pam_permit.so\n"))
+                }
+                Some(rule) => {
+                    Ok(marked::in_place_of(line, &lines::module("account", &rule.control, options)))
+                }
+                None => Ok(line.to_owned()),
+            };
+        let text: Result<String> =
+            self.pam_text(file)?.split_inclusive('\n').map(replace).collect();
+        let text = text?;
+        self.remarks
+            .push(format!("gpuguard takes over from pam_slurm_adopt in {}.", file.display()));
+        self.undo.edit(&in_etc(file), Reader::Pam, |_| text)
+    }
+
+    fn edit_pam(&mut self, service: &str, change: impl FnOnce(&str) -> String) -> Result<()> {
+        let file = in_etc(service.as_ref());
+        let text = change(&self.pam_text(&file)?);
+        self.undo.edit(&file, Reader::Pam, |_| text)
+    }
+
+    /// The distribution's own file is copied to /etc, and never edited.
+    fn pam_text(&self, file: &Path) -> Result<String> {
+        let vendors = || {
+            system::read_text(
+                &Path::new(pam::VENDOR_DIRECTORY).join(file.file_name().unwrap_or_default()),
+            )
+        };
+        self.undo.planned(&in_etc(file))?.map_or_else(vendors, Ok)
+    }
+}
+
+fn in_etc(file: &Path) -> PathBuf {
+    Path::new(pam::DIRECTORY).join(file.strip_prefix(pam::VENDOR_DIRECTORY).unwrap_or(file))
+}

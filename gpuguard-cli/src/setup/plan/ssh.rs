@@ -1,0 +1,53 @@
+//! The plan for sshd and the ssh client, which only ForceCommand mode changes.
+
+use std::path::Path;
+
+use gpuguard_cli::files::marked;
+use gpuguard_cli::files::sshd::{self as sshd_files, Directives};
+use gpuguard_core::error::Result;
+use gpuguard_core::settings::Settings;
+
+use super::{Planner, Reader, lines};
+use crate::installed;
+
+impl Planner {
+    pub(super) fn force_command(&mut self, settings: &Settings) -> Result<()> {
+        let mut obstacles: Vec<String> = self
+            .sshd
+            .unreadable_key_sources()
+            .map(|source| {
+                format!("sshd has an {source}, whose keys the helper cannot see and would refuse")
+            })
+            .collect();
+        for (file, directives) in sshd_files::files(&|file| self.text(file))? {
+            for keyword in directives.conflicts_with(installed::HELPER) {
+                obstacles.push(format!(
+                    "{} has another {keyword}, which cannot work beside the helper",
+                    file.display()
+                ));
+            }
+        }
+        if installed::helper_is_on_nosuid_mount() {
+            obstacles.push(format!("{} is on a nosuid mount", installed::helper().display()));
+        }
+        self.obstacles.extend(obstacles.into_iter().map(|obstacle| obstacle + "; use --mode pam"));
+
+        let forced = lines::force_command(settings, &installed::helper());
+        self.add_to_ssh(sshd_files::MAIN.as_ref(), Reader::Sshd, lines::ACCEPT_ENV, &forced)?;
+        self.add_to_ssh(sshd_files::CLIENT_MAIN.as_ref(), Reader::Ssh, lines::SEND_ENV, "")
+    }
+
+    /// `first` must come before any Match or Host, and `last` opens one.
+    fn add_to_ssh(&mut self, main: &Path, reader: Reader, first: &str, last: &str) -> Result<()> {
+        let drop_in = main.with_extension("d").join("gpuguard.conf");
+        if Directives::parse(&self.text(main)?).includes(&drop_in) {
+            return self.replace(&drop_in, reader, &[first, last].concat());
+        }
+        self.undo.edit(main, reader, |text| {
+            match marked::prepend(text.unwrap_or_default(), first) {
+                text if last.is_empty() => text,
+                text => marked::append(&text, last),
+            }
+        })
+    }
+}
