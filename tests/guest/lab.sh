@@ -21,6 +21,21 @@ no_jobs() {
     jobs=$(squeue -h -o %i) && [ -z "$jobs" ] && ! pgrep -f '^slurmstepd: ' >/dev/null
 }
 
+requeue_and_hold() {
+    scontrol requeuehold "$1"
+    await "[ \$(squeue -h -j $1 -o %t) = PD ]"
+    rm "/run/lab/out/$1"
+}
+
+# run_again JOB [UPDATE]...: without Slurm's usual delay. slurmd 22.05 forgets ended runs at most every
+# two seconds, and gives a run whose predecessor it still knows neither a prolog nor an extern step.
+run_again() {
+    await "((EPOCHSECONDS > $EPOCHSECONDS + 2))"
+    scontrol update job="$1" StartTime=now "${@:2}"
+    scontrol release "$1"
+    await "[ -s /run/lab/out/$1 ]"
+}
+
 # node DEVICE...: stand-in device nodes, each given as PATH=MAJOR:MINOR.
 node() {
     local device path number

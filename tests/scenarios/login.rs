@@ -149,9 +149,9 @@ fn logins_need_no_controller(node: &Node) {
 fn a_requeue_brings_the_new_gpus(node: &Node) {
     let job = node.start("alice", "--gres=gpu:2").id;
     assert_eq!(node.view("alice"), "0,1 cuda=0,1");
-    node.root(&format!("scontrol requeuehold {job}; await '[ $(squeue -h -j {job} -o %t) = PD ]'; rm /run/lab/out/{job}"));
+    node.root(&format!("requeue_and_hold {job}"));
     node.start("bob", "--gres=gpu:3");
-    node.root(&format!("scontrol update job={job} StartTime=now; scontrol release {job}; await '[ -s /run/lab/out/{job} ]'"));
+    node.root(&format!("run_again {job}"));
     assert_eq!(node.view("alice"), "3,4 cuda=0,1");
 }
 
@@ -205,12 +205,13 @@ fn slurms_other_denials_still_hold(node: &Node) {
     node.ssh("alice", "srun --overlap true").ok();
     assert_eq!([node.ssh("bob", probe).quiet(), node.ssh("alice", probe).quiet()], ["0 nic", "1"]);
 
+    // Slurm 22.05 cannot take a resource from a job that has run.
+    if !node.cell().at_least("24.11") {
+        return;
+    }
     // A killed slurmstepd leaves its cgroups, with their filters, to the job's next run.
     let (id, stepd) = (&bob.id, &node.record(&bob.id)["supervisor"]["pid"]);
     node.undo_later("scancel -p gpu; await no_jobs; remove_job_cgroups");
-    node.root(&format!(
-        "kill -KILL {stepd}; scontrol requeuehold {id}; await '[ $(squeue -h -j {id} -o %t) = PD ]'; rm /run/lab/out/{id}
-         scontrol update job={id} StartTime=now Gres=gpu:1; scontrol release {id}; await '[ -s /run/lab/out/{id} ]'"
-    ));
+    node.root(&format!("kill -KILL {stepd}; requeue_and_hold {id}; run_again {id} Gres=gpu:1"));
     assert_eq!(node.ssh("bob", probe).quiet(), "0");
 }
