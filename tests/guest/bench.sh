@@ -11,6 +11,8 @@ prepare() {
     stack peer <<<'account required pam_slurm_adopt.so'
     stack account <$examples/pam-account.conf
     cat $examples/pam-{account,session}.conf | stack pam
+    stack module <<<'password required pam_gpuguard.so'
+    grep -v 'gpuguard[.]so' $examples/pam-account.conf | stack exemptions
     echo "publickey $(cut -d' ' -f1,2 /home/alice/.ssh/id_ed25519.pub)" >/tmp/sshauth.bench
 }
 
@@ -34,6 +36,8 @@ way_bare_stack() { pam none; }
 way_peer() { pam peer; }
 way_pam() { pam pam; }
 way_account() { pam account; }
+way_module() { pam module; }
+way_exemptions() { pam exemptions; }
 way_bare_shell() { pam none && shell bash -c true; }
 way_force_command() { pam account && shell bash -c 'exec /usr/bin/gpuguard-adopt'; }
 way_second_shell() { pam none && shell bash -c 'exec bash -c true'; }

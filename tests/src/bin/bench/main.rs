@@ -1,25 +1,25 @@
 //! `make bench`: gpuguard beside pam_slurm_adopt, on one node. docs/performance.md has the method.
 
+mod logins;
 mod samples;
 
 use std::process::ExitCode;
-use std::time::Instant;
 
-use gpuguard_lab::{CELLS, Cluster, Mode, Node, Output, Setup};
+use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup};
 use samples::Samples;
 
 type Part = (&'static str, fn(&Node));
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("added", added_time),
-    ("ssh", whole_logins),
+    ("ssh", logins::one_at_a_time),
+    ("burst", logins::all_at_once),
     ("launch", job_and_step_launches),
     ("steps", a_thousand_steps),
     ("memory", memory),
     ("fence", fence),
 ];
 const ROUNDS: usize = 21;
-const BURST: usize = 128;
 
 fn main() -> ExitCode {
     let (flags, wanted): (Vec<String>, _) =
@@ -64,8 +64,10 @@ fn added_time(node: &Node) {
             ("pam_slurm_adopt", "peer", "bare_stack"),
             ("PAM mode", "pam", "bare_stack"),
             ("ForceCommand mode", "force_command", "bare_shell"),
-            ("  of it, admission", "account", "bare_stack"),
-            ("  of it, a second bash", "second_shell", "bare_shell"),
+            ("  PAM's account phase", "account", "bare_stack"),
+            ("  loading the module", "module", "bare_stack"),
+            ("  pam_succeed_if", "exemptions", "bare_stack"),
+            ("  a second bash", "second_shell", "bare_shell"),
             ("srun --overlap", "srun", "bare_program"),
         ];
         // Among several jobs it needs a real connection.
@@ -99,74 +101,6 @@ fn added_time(node: &Node) {
     node.root("scancel -u bob; await '[ ! -e /run/gpuguard/jobs/1001 ]'");
     bench(node, "add_jobs alice 99");
     measure("100 jobs, all the user's", false);
-}
-
-/// One sshd serves each guard to another user, so that they can take turns.
-fn whole_logins(node: &Node) {
-    let guards = [
-        ("no guard", "admin", "none"),
-        ("pam_slurm_adopt", "carol", "peer"),
-        ("PAM mode", "bob", "pam"),
-        ("ForceCommand mode", "alice", "account"),
-    ];
-    let stack = |(_, user, stack)| {
-        let unforced = if user == "alice" { "" } else { "ForceCommand none\nExposeAuthInfo no\n" };
-        format!("Match User {user}\nPAMServiceName bench-{stack}\n{unforced}")
-    };
-    node.set_sshd(&format!("MaxStartups 1000\nLoginGraceTime 0\n{}", guards.map(stack).concat()));
-    node.start_all([("alice", "--gres=gpu:1"), ("bob", "--gres=gpu:1"), ("carol", "--gres=gpu:1")]);
-
-    let mut samples = Samples::default();
-    for round in 0..ROUNDS {
-        for (name, user, _) in guards.iter().cycle().skip(round).take(guards.len()) {
-            let started = Instant::now();
-            node.ssh(user, "true").quiet();
-            samples.push(name, started.elapsed().as_secs_f64() * 1000.0);
-        }
-    }
-    println!("\nA whole ssh login: ms, and ms more than with no guard");
-    for (name, ..) in guards {
-        println!(
-            "  {name:24}{:24}{}",
-            samples.of(name).to_string(),
-            samples.added(name, "no guard")
-        );
-    }
-
-    println!(
-        "\n{BURST} logins at once, three times over: seconds; those not confined or refused; requests to the controller"
-    );
-    let probe = "for n in 0 1 2 3 4 5 6 7; do [ ! -r /dev/nvidia$n ] || printf x; done";
-    let (mut samples, mut missed, mut requests) = (Samples::default(), [0; 4], [0; 4]);
-    let count_requests = || bench(node, "controller_requests").parse::<usize>().unwrap();
-    for round in 0..3 {
-        for (index, (name, user, _)) in
-            guards.iter().enumerate().cycle().skip(round).take(guards.len())
-        {
-            let (before, started) = (count_requests(), Instant::now());
-            let logins: Vec<_> = (0..BURST)
-                .map(|_| {
-                    let mut ssh = node.client("ssh");
-                    ssh.args(["-o", "ConnectTimeout=600", &format!("{user}@node"), probe]);
-                    std::thread::spawn(move || Output::of(&mut ssh, &[]))
-                })
-                .collect();
-            let outputs: Vec<Output> =
-                logins.into_iter().map(|login| login.join().unwrap()).collect();
-            samples.push(name, started.elapsed().as_secs_f64());
-            missed[index] +=
-                outputs.iter().filter(|seen| seen.status != 0 || seen.stdout != "x").count();
-            requests[index] += count_requests() - before;
-        }
-    }
-    for (index, (name, ..)) in guards.iter().enumerate() {
-        println!(
-            "  {name:24}{:<8.1}{:<8}{}",
-            samples.of(name).median,
-            missed[index],
-            requests[index]
-        );
-    }
 }
 
 fn job_and_step_launches(node: &Node) {
