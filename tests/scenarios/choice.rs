@@ -6,14 +6,7 @@ use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    let slow_prolog = |_| Cluster {
-        settings: "Prolog=/etc/slurm/prolog".into(),
-        machine: write(
-            "/etc/slurm/prolog",
-            "#!/bin/sh\ntouch /run/lab/out/prolog\nwhile [ -e /run/lab/out/hold ]; do sleep 0.2; done\n",
-        ) + "chmod +x /etc/slurm/prolog",
-        ..Default::default()
-    };
+    let slow_prolog = |_| Cluster::holding_in("prolog");
     vec![
         scenario!(a_login_can_name_its_job).constrained_or_not(),
         scenario!(a_standing_choice_ends_with_its_job).modes(&[Mode::Pam, Mode::ForceCommand]),

@@ -1,6 +1,6 @@
 //! Each thing that doctor checks is broken in turn, and doctor must name it.
 
-use gpuguard_lab::{Mode, Node, write};
+use gpuguard_lab::{Mode, Node, Output, PENALTY_EXEMPTIONS, write};
 use serde_json::{Value, json};
 
 use crate::login::start_bob_and_alice;
@@ -12,6 +12,9 @@ pub fn all() -> Vec<Scenario> {
         scenario!(it_proves_what_logins_reach).both_modes().constrained(),
         scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).constrained(),
         scenario!(a_process_called_slurmd_is_not_believed).constrained(),
+        scenario!(its_advice_keeps_refusals_from_shutting_root_out)
+            .constrained()
+            .only(|cell| cell.release != "22.05"),
         scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).constrained().full_only(),
         scenario!(it_names_faults_of_slurm).constrained().full_only(),
     ]
@@ -89,7 +92,9 @@ fn it_proves_what_logins_reach(node: &Node) {
 }
 
 fn it_names_faults_of_sshd_the_helper_and_the_fence(node: &Node) {
-    node.root("gpuguard doctor");
+    // A socket-activated sshd has no such directory until its first connection.
+    node.undo_later("mkdir -p /run/sshd");
+    node.root("rmdir /run/sshd; gpuguard doctor");
     let in_sshd = |text: &str, expected: &str| {
         assert_names_edit(
             node,
@@ -169,6 +174,25 @@ fn a_process_called_slurmd_is_not_believed(node: &Node) {
          await '[ $(pgrep -cxU root slurmd) = 2 ]'; gpuguard doctor"
     ));
     assert_eq!(said, "This node is protected, in force-command mode.");
+}
+
+fn its_advice_keeps_refusals_from_shutting_root_out(node: &Node) {
+    let root_after_refusals = || {
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                let mut ssh = node.client("ssh");
+                scope.spawn(move || Output::of(ssh.args(["carol@node", "true"]), &[]));
+            }
+        });
+        node.ssh("root", "id -u")
+    };
+    assert_eq!(node.root("gpuguard doctor"), "This node is protected, in force-command mode.");
+    assert_eq!(root_after_refusals().ok(), "0");
+
+    node.undo_later("reload_sshd");
+    node.edit(PENALTY_EXEMPTIONS, "rm $file; reload_sshd");
+    assert!(node.root("gpuguard doctor").contains("PerSourcePenaltyExemptList"));
+    assert_eq!(root_after_refusals().status, 255);
 }
 
 fn it_names_faults_of_pam(node: &Node) {
@@ -286,7 +310,13 @@ fn it_names_faults_of_slurm(node: &Node) {
         "problem slurm: no slurmd",
     );
     let start = "systemctl start slurmctld; await 'scontrol ping >/dev/null'";
-    assert_names(node, "systemctl stop slurmctld", start, "advice slurm: were not checked");
+    // Only the controller knows whether these files are meant to be elsewhere.
+    assert_names(
+        node,
+        "systemctl stop slurmctld; mv /etc/slurm/{cgroup,plugstack}.conf /var/tmp",
+        &format!("mv /var/tmp/{{cgroup,plugstack}}.conf /etc/slurm; {start}"),
+        "advice slurm: were not checked",
+    );
     node.end_jobs();
     let without = |key: &str| {
         format!("sed -i /^{key}/d /etc/slurm/slurm.conf; systemctl stop slurmctld; {start}")

@@ -1,21 +1,14 @@
 //! When things break: a confined shell or a clear refusal, no harm to jobs, and root gets in.
 //! After every scenario the runner also checks that no node is drained.
 
-use gpuguard_lab::{Cluster, Job, Node, write};
+use gpuguard_lab::{Cluster, Job, Node};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    let slow_epilog = |_| Cluster {
-        settings: "Epilog=/etc/slurm/epilog".into(),
-        machine: write(
-            "/etc/slurm/epilog",
-            "#!/bin/sh\ntouch /run/lab/out/epilog\nwhile [ -e /run/lab/out/hold ]; do sleep 0.2; done\n",
-        ) + "chmod +x /etc/slurm/epilog",
-        ..Default::default()
-    };
+    let slow_epilog = |_| Cluster::holding_in("epilog");
     vec![
         scenario!(a_frozen_stepd).both_modes(),
         scenario!(a_killed_stepd).both_modes(),

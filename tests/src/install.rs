@@ -8,6 +8,8 @@ use crate::{Output, repository};
 
 /// Where the node keeps the package.
 pub const PACKAGE: &str = "/var/tmp/gpuguard.deb";
+/// Only where sshd has penalties.
+pub const PENALTY_EXEMPTIONS: &str = "/etc/ssh/sshd_config.d/lab-penalties.conf";
 
 /// The file with this extension that `make package` wrote.
 pub fn package(extension: &str) -> PathBuf {
@@ -43,6 +45,12 @@ pub fn install(vm: &Vm) {
     unpack(vm, stage.path());
     // The files as Debian ships them, which each setup starts from.
     vm.control("chmod 644 /etc/tmpfiles.d/lab.conf; [ -d /etc/pam.d.stock ] || cp -a /etc/pam.d /etc/pam.d.stock").ok();
+    // As doctor advises: sshd would shut the host out after a scenario's refusals.
+    let exempt = "PerSourcePenaltyExemptList=10.0.0.0/8,127.0.0.1,::1";
+    vm.control(&format!(
+        "! sshd -t -o {exempt} || echo {exempt} >{PENALTY_EXEMPTIONS}; systemctl restart ssh"
+    ))
+    .ok();
     vm.control(&format!("dpkg --force-unsafe-io -i {PACKAGE}")).ok();
 }
 

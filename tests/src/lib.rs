@@ -11,7 +11,7 @@ mod setup;
 mod vm;
 
 pub use cell::{CELLS, Cell};
-pub use install::{PACKAGE, package};
+pub use install::{PACKAGE, PENALTY_EXEMPTIONS, package};
 pub use node::{Job, Node};
 pub use output::Output;
 pub use setup::{Cluster, Mode, Setup, example, write};

@@ -53,6 +53,18 @@ impl Default for Cluster {
 }
 
 impl Cluster {
+    /// Its `Prolog` or `Epilog` touches /run/lab/out/`hook`, and then waits while `hold` is there.
+    pub fn holding_in(hook: &str) -> Self {
+        let script = format!(
+            "#!/bin/sh\ntouch /run/lab/out/{hook}\nwhile [ -e /run/lab/out/hold ]; do sleep 0.2; done\n"
+        );
+        Self {
+            settings: format!("{hook}=/etc/slurm/hook"),
+            machine: write("/etc/slurm/hook", &script) + "chmod +x /etc/slurm/hook",
+            ..Self::default()
+        }
+    }
+
     /// The script that puts this configuration in place and starts Slurm.
     pub(crate) fn script(&self, is_controller: bool) -> String {
         let constrain =

@@ -33,6 +33,13 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
     if settings.audit {
         return Ok(());
     }
+    if sshd.root.punishes_refused_logins() {
+        report.advice(
+            Check::Sshd,
+            "after a few refused logins from one address, sshd drops all from there for a while, root's too",
+            "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList",
+        );
+    }
     examine_account_order(report, &stack);
     if sshd.user.forces(installed::HELPER) {
         report.mode = Some(Mode::ForceCommand);
@@ -160,10 +167,7 @@ fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) 
             );
         }
         for keyword in directives.conflicts_with(installed::HELPER) {
-            let message = format!(
-                "{} has another {keyword}, which cannot work beside the helper",
-                file.display()
-            );
+            let message = sshd_files::conflict_in(&file, keyword);
             report.problem(Check::Sshd, message, format!("take it out, or {use_pam}"));
         }
     }

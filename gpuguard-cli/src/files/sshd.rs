@@ -42,6 +42,13 @@ impl Directives {
         self.all("forcecommand").any(|command| command.contains(program))
     }
 
+    /// From OpenSSH 9.8, an address whose logins PAM refuses a few times is shut out for everybody.
+    pub fn punishes_refused_logins(&self) -> bool {
+        let mut penalties = self.all("persourcepenalties").flat_map(str::split_whitespace);
+        let seconds = penalties.find_map(|penalty| penalty.strip_prefix("authfail:")?.parse().ok());
+        seconds > Some(0.0) && self.get("persourcepenaltyexemptlist").is_none()
+    }
+
     /// The keywords here that keep the helper from serving some users, or from knowing their keys.
     /// `sshd -T` shows only one user's settings, so those under a Match must be found this way.
     pub fn conflicts_with(&self, helper: &str) -> Vec<&'static str> {
@@ -77,6 +84,10 @@ impl Directives {
             |pattern: PathBuf| Some(glob::Pattern::new(pattern.to_str()?).ok()?.matches_path(file));
         self.include_patterns().any(|pattern| matches(pattern) == Some(true))
     }
+}
+
+pub fn conflict_in(file: &Path, keyword: &str) -> String {
+    format!("{} has another {keyword}, which cannot work beside the helper", file.display())
 }
 
 /// sshd_config and all that it includes. `read` gives a file's text.
@@ -124,6 +135,18 @@ mod tests {
             conflicts("ForceCommand x\nMatch Group g\nForceCommand none\nauthorizedkeysfile a"),
             ["ForceCommand", "ForceCommand", "AuthorizedKeysFile"]
         );
+    }
+
+    #[test]
+    fn penalties_count_unless_they_are_off_or_some_are_exempt() {
+        let punishes = |penalties: &str, exempt: &str| {
+            let text =
+                format!("persourcepenalties {penalties}\npersourcepenaltyexemptlist {exempt}");
+            Directives::parse(&text).punishes_refused_logins()
+        };
+        assert!(punishes("crash:90 authfail:5", "none") && punishes("authfail:0.500000", "none"));
+        assert!(!punishes("crash:90 authfail:0", "none") && !punishes("no", "none"));
+        assert!(!punishes("authfail:5", "10.0.0.0/8"));
     }
 
     #[test]

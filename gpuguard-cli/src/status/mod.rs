@@ -2,6 +2,7 @@
 
 mod text;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -91,7 +92,9 @@ impl Arguments {
 impl Report {
     fn gather(caller: Uid) -> Result<Self> {
         let (store, mut report, mut records) = (Store::of_this_node(), Self::default(), Vec::new());
+        let mut choices = BTreeMap::new();
         for owner in if caller == Uid::ROOT { store.owners()? } else { vec![caller] } {
+            choices.insert(owner, store.listing(owner)?.standing_choice);
             for record in store.jobs_of(owner)? {
                 match record {
                     Ok(record) if stepd::is_gone(&record.supervisor) => {}
@@ -113,7 +116,7 @@ impl Report {
         let current = records.iter().find(|job| job.holds(&own_cgroups)).map(|job| &job.id);
         for record in &records {
             let queued = queue.iter().find(|job| job.id == record.id.as_str());
-            let choice = store.listing(record.owner)?.standing_choice;
+            let choice = choices.get(&record.owner).copied().flatten();
             report.jobs.push(Job::of(record, queued, &inventory, current, choice));
         }
         report.warnings.extend(hidden_gpus(&inventory));

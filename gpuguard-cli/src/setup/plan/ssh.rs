@@ -20,12 +20,8 @@ impl Planner {
             })
             .collect();
         for (file, directives) in sshd_files::files(&|file| self.text(file))? {
-            for keyword in directives.conflicts_with(installed::HELPER) {
-                obstacles.push(format!(
-                    "{} has another {keyword}, which cannot work beside the helper",
-                    file.display()
-                ));
-            }
+            let keywords = directives.conflicts_with(installed::HELPER).into_iter();
+            obstacles.extend(keywords.map(|keyword| sshd_files::conflict_in(&file, keyword)));
         }
         if installed::helper_is_on_nosuid_mount() {
             obstacles.push(format!("{} is on a nosuid mount", installed::helper().display()));
