@@ -10,6 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use gpuguard_core::account::{Account, Exemptions};
+use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::error::{Context, Error};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::ids::{DeviceNumber, Uid};
@@ -17,6 +18,7 @@ use gpuguard_core::login::{
     Connection, Hints, Namespaces, Placement, Refusal, Visitor, choose, selector,
 };
 use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::extern_step;
 use gpuguard_core::slurm::stepd::X11;
 use gpuguard_core::slurm::variables::JOB_ID;
 use gpuguard_core::store::Store;
@@ -162,6 +164,7 @@ fn confine(
     settings: &Settings,
     greets: bool,
 ) -> Result<Place, Refusal> {
+    refuse_inside_a_step()?;
     refuse_gpus_on_standard_descriptors()?;
     let mut choice = choose(account, hints, settings)?;
     let placement = choice.enter(account, settings)?;
@@ -172,6 +175,18 @@ fn confine(
         place.namespaces = job.enter_namespaces()?;
     }
     Ok(place)
+}
+
+/// An ending step waits for its tasks and their output. Slurm cannot kill what has left the step's
+/// cgroup, and would drain the node.
+fn refuse_inside_a_step() -> Result<(), Refusal> {
+    if extern_step::is_another_step(&Cgroup::all_of("self").map_err(Refusal::Broken)?) {
+        return Err(Refusal::Request(
+            "a process cannot leave a job step, so use srun --overlap --jobid JOB from here."
+                .into(),
+        ));
+    }
+    Ok(())
 }
 
 fn refuse_gpus_on_standard_descriptors() -> Result<(), Refusal> {

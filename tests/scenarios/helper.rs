@@ -10,6 +10,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(an_odd_caller_gets_her_own_job_or_nothing).helper_alone(),
         scenario!(a_stopped_helper_holds_nothing_up).full_only().helper_alone(),
+        scenario!(a_process_of_a_step_stays_in_it).helper_alone(),
         scenario!(links_and_wrong_owners_are_refused).helper_alone(),
         scenario!(a_job_name_stays_text).both_modes(),
     ]
@@ -78,6 +79,17 @@ fn a_stopped_helper_holds_nothing_up(node: &Node) {
     node.end_jobs();
     let result = node.root("pkill -CONT -x gpuguard-adopt; await '[ -s /run/lab/out/result ]'; cat /run/lab/out/result");
     assert!(result.starts_with(&format!("gpuguard: job {} is ending", job.id)), "{result}");
+}
+
+/// Slurm could not end a task that had left, and would drain the node.
+fn a_process_of_a_step_stays_in_it(node: &Node) {
+    let [first, second] = node.start_all([("alice", "--gres=gpu:1"); 2]).map(|job| job.id);
+    let enter = format!("gpuguard-adopt --job {second} gpus");
+    for task in [enter.clone(), format!("sh -c '{enter}; exit $?'")] {
+        node.user("alice", &format!("srun --jobid {first} --overlap {task}"))
+            .refused("srun --overlap --jobid");
+    }
+    assert_eq!(node.user("alice", &format!("gpuguard-adopt --job {first} {enter}")).quiet(), "1");
 }
 
 fn links_and_wrong_owners_are_refused(node: &Node) {

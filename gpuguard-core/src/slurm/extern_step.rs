@@ -119,6 +119,12 @@ pub fn node_and_job(socket: &Path) -> Option<(String, JobId)> {
     Some((node.to_owned(), step.split_once('.')?.0.parse::<u32>().ok()?.into()))
 }
 
+/// Whether these are the cgroups of a process in a step that runs tasks.
+pub fn is_another_step(cgroups: &[Cgroup]) -> bool {
+    let mut names = cgroups.iter().flat_map(|cgroup| &cgroup.path);
+    names.any(|name| name.as_encoded_bytes().starts_with(b"step_") && name != CGROUP_NAME)
+}
+
 /// The cgroup that has all of a job's processes, given those of one of its steps or slurmstepds.
 pub fn job_cgroup(steps: &[Cgroup]) -> Option<Cgroup> {
     let is_called = |path: &Path, prefix: &str| {
