@@ -10,7 +10,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(every_route_is_closed_through_reloads_and_restarts).both_modes().constrained(),
         scenario!(it_is_up_after_a_reboot).full_only().constrained(),
         scenario!(a_site_can_extend_it_and_take_it_down).full_only().constrained(),
-        scenario!(a_user_with_no_job_can_be_admitted).both_modes(),
+        scenario!(setup_applies_a_changed_exemption).only(|cell| !cell.v1).full_only(),
+        scenario!(a_user_with_no_job_can_be_admitted).modes(&[Mode::Pam, Mode::ForceCommand]),
     ]
 }
 
@@ -135,6 +136,17 @@ fn a_site_can_extend_it_and_take_it_down(node: &Node) {
     assert_eq!([hub_sees(), node.root(in_user_slice)], [ALL, ALL]);
 }
 
+/// On v1 the fence has no list of accounts.
+fn setup_applies_a_changed_exemption(node: &Node) {
+    node.undo_later("gpuguard setup --apply");
+    let carol_sees = |settings: &str| {
+        node.set_settings(settings);
+        node.root("gpuguard setup --apply >/dev/null
+            systemd-run -q --wait --pipe --slice=user.slice -p User=carol /usr/local/bin/gpus </dev/null")
+    };
+    assert_eq!([carol_sees("exempt_users = ['carol']"), carol_sees("")], [ALL, "none"]);
+}
+
 fn a_user_with_no_job_can_be_admitted(node: &Node) {
     node.undo_later("gpuguard fence up");
     node.ssh("carol", "gpus").refused("you have no running job");
@@ -144,5 +156,12 @@ fn a_user_with_no_job_can_be_admitted(node: &Node) {
     assert_eq!(node.view("alice"), "0 cuda=0");
 
     node.root("gpuguard fence down");
+    node.ssh("carol", "gpus").refused("cannot keep GPUs from a login outside a job");
+
+    // As AMD's files usually are: open only to a group, which PAM's process is not yet in.
+    node.undo_later("chgrp root /dev/nvidia[0-7]; chmod 666 /dev/nvidia[0-7]");
+    node.root("chgrp video /dev/nvidia[0-7]; chmod 660 /dev/nvidia[0-7]");
+    assert_eq!(node.view("carol"), "none cuda=");
+    node.edit("/etc/group", "sed -i '/^video:/s/$/carol/' $file");
     node.ssh("carol", "gpus").refused("cannot keep GPUs from a login outside a job");
 }

@@ -9,6 +9,8 @@ use crate::account::Account;
 use crate::ids::Uid;
 
 const MAX_ENTRY_BYTES: usize = 16 << 20;
+/// The kernel's limit.
+const MAX_GROUPS: c_int = 65_536;
 
 pub fn user_by_uid(uid: Uid) -> io::Result<Option<Account>> {
     // SAFETY: `look_up` passes valid pointers, and a buffer of the length that it names.
@@ -48,6 +50,20 @@ pub fn group_by_name(name: &OsStr) -> io::Result<Option<(u32, Vec<OsString>)>> {
             (group.gr_gid, members)
         },
     )
+}
+
+/// Every group that a login of `account` will have.
+pub fn groups_of(account: &Account) -> io::Result<Vec<u32>> {
+    let name = CString::new(account.name.as_bytes())?;
+    let (mut groups, mut count) = (vec![0; MAX_GROUPS as usize], MAX_GROUPS);
+    // SAFETY: `name` is a C string, and `groups` has room for `count` ids.
+    if unsafe { libc::getgrouplist(name.as_ptr(), account.gid, groups.as_mut_ptr(), &mut count) }
+        < 0
+    {
+        return Err(io::Error::other("the account is in too many groups"));
+    }
+    groups.truncate(count as usize);
+    Ok(groups)
 }
 
 /// Calls a `get*_r` function with a growing buffer, and copies the entry while that is alive.

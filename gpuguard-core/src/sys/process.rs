@@ -102,13 +102,17 @@ pub fn any_reachable_as(account: &Account, paths: &[&Path]) -> io::Result<bool> 
         .map(|path| CString::new(path.as_os_str().as_bytes()))
         .collect::<Result<_, _>>()?;
     let (uid, gid) = (account.uid.0, account.gid);
+    // sshd gives a login its own groups only after PAM has run, and PAM may have given others.
+    let mut groups = super::passwd::groups_of(account)?;
+    groups.extend(rustix::process::getgroups()?.iter().map(|group| group.as_raw()));
     let (verdict_in, verdict_out) = io::pipe()?;
     // SAFETY: between fork and _exit the child makes only system calls, on memory prepared before.
     // Its saved id stays root and it is not dumpable, so the user cannot trace it.
     let child = unsafe {
         let child = check(libc::fork())?;
         if child == 0 {
-            let closed = libc::setresgid(gid, gid, gid) == 0
+            let closed = libc::setgroups(groups.len(), groups.as_ptr()) == 0
+                && libc::setresgid(gid, gid, gid) == 0
                 && libc::setresuid(uid, uid, 0) == 0
                 && paths.iter().all(|path| {
                     libc::access(path.as_ptr(), libc::R_OK) != 0
