@@ -84,7 +84,17 @@ pub fn is_enabled() -> bool {
     system::run("systemctl", &["is-enabled", SERVICE]).is_ok()
 }
 
-pub fn take_down() -> Result<()> {
+/// A fence that is up already is reloaded, since the settings may exempt other accounts by now.
+pub fn set_service(enabled: bool) -> Result<()> {
+    let systemctl =
+        |verbs: &[&str]| system::run("systemctl", &[verbs, &[SERVICE]].concat()).map(drop);
+    if enabled != is_enabled() {
+        systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }])?;
+    }
+    if enabled { systemctl(&["reload-or-restart"]) } else { systemctl(&["stop"]).and(take_down()) }
+}
+
+fn take_down() -> Result<()> {
     set_drop_ins(&[], true).and_then(|()| fence::lift_except(&[]))
 }
 

@@ -15,10 +15,13 @@ pub fn all() -> Vec<Scenario> {
         scenario!(its_advice_keeps_refusals_from_shutting_root_out)
             .constrained()
             .only(|cell| cell.release != "22.05"),
+        scenario!(it_goes_by_the_setting_that_slurmd_loaded).full_only(),
         scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).constrained().full_only(),
         scenario!(it_names_faults_of_slurm).constrained().full_only(),
     ]
 }
+
+const START_CONTROLLER: &str = "systemctl start slurmctld; await 'scontrol ping >/dev/null'";
 
 /// Runs doctor between `damage` and `repair`. `expected` is `LEVEL CHECK: PART OF THE MESSAGE`.
 #[track_caller]
@@ -195,6 +198,17 @@ fn its_advice_keeps_refusals_from_shutting_root_out(node: &Node) {
     assert_eq!(root_after_refusals().status, 255);
 }
 
+fn it_goes_by_the_setting_that_slurmd_loaded(node: &Node) {
+    let expected = "problem constrain-devices: is off";
+    assert_names_edit(
+        node,
+        "/etc/slurm/cgroup.conf",
+        "echo ConstrainDevices=yes >>$file",
+        expected,
+    );
+    assert_names(node, "systemctl stop slurmctld", START_CONTROLLER, expected);
+}
+
 fn it_names_faults_of_pam(node: &Node) {
     node.root("gpuguard doctor");
     let in_stack = |edit: &str, expected: &str| {
@@ -309,17 +323,18 @@ fn it_names_faults_of_slurm(node: &Node) {
         "systemctl start slurmd; await 'gpuguard doctor >/dev/null'",
         "problem slurm: no slurmd",
     );
-    let start = "systemctl start slurmctld; await 'scontrol ping >/dev/null'";
     // Only the controller knows whether these files are meant to be elsewhere.
     assert_names(
         node,
         "systemctl stop slurmctld; mv /etc/slurm/{cgroup,plugstack}.conf /var/tmp",
-        &format!("mv /var/tmp/{{cgroup,plugstack}}.conf /etc/slurm; {start}"),
+        &format!("mv /var/tmp/{{cgroup,plugstack}}.conf /etc/slurm; {START_CONTROLLER}"),
         "advice slurm: were not checked",
     );
     node.end_jobs();
     let without = |key: &str| {
-        format!("sed -i /^{key}/d /etc/slurm/slurm.conf; systemctl stop slurmctld; {start}")
+        format!(
+            "sed -i /^{key}/d /etc/slurm/slurm.conf; systemctl stop slurmctld; {START_CONTROLLER}"
+        )
     };
     assert_names(
         node,

@@ -23,6 +23,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(shards_share_a_card).full_only().on(|_| shared("shard", 4)),
         scenario!(mps_shares_a_card).on(|_| shared("mps", 100)).full_only(),
         scenario!(amd_gets_its_render_node_and_one_variable).on(amd),
+        scenario!(a_job_that_got_no_gpu_has_it_after_a_restart).full_only().on(amd),
         scenario!(run_in_job_has_no_prolog).on(run_in_job).only(|cell| cell.at_least("24.05")),
         scenario!(each_part_of_a_heterogeneous_job_has_its_own).two_nodes().on(two_nodes),
         scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_nodes),
@@ -186,7 +187,12 @@ fn a_forged_name_or_a_failed_source_gives_fewer(node: &Node) {
             && login.stderr.contains("because the Slurm controller did not say"),
         "{login:?}"
     );
-    assert!(["1", "5"].contains(&login.ok().as_str()));
+    let certain = login.ok();
+    assert!(["1", "5"].contains(&certain.as_str()));
+
+    // A second try that fails too takes nothing away. slurmd answers only after that try.
+    node.root("systemctl restart slurmd; await 'as bob srun --jobid $(squeue -hu bob -o %i) --overlap true'");
+    assert_eq!(node.ssh("bob", "gpus").ok(), certain);
 
     node.root("chmod +x /usr/bin/scontrol; systemctl restart slurmd; await '! grep -q \"did not say\" /run/gpuguard/jobs/1001/*'");
     assert_eq!(node.view("bob"), "1,5 cuda=0,1");
@@ -264,6 +270,17 @@ fn amd_gets_its_render_node_and_one_variable(node: &Node) {
     );
 }
 
+/// On v1 a denial of the whole major, which is how /dev/dri is closed, could not be taken back.
+fn a_job_that_got_no_gpu_has_it_after_a_restart(node: &Node) {
+    node.root("rm /run/gpuguard/inventory.json");
+    node.start("alice", "--gres=gpu:1");
+    let before = node.ssh("alice", "gpus");
+    node.root(
+        "systemctl restart slurmd; await '! grep -q \"did not report\" /run/gpuguard/jobs/1000/*'",
+    );
+    assert_eq!([before.ok(), node.ssh("alice", "gpus").quiet()], ["none", "card1,renderD129"]);
+}
+
 fn run_in_job(_: Cell) -> Cluster {
     Cluster {
         settings: "PrologFlags=RunInJob".into(),
@@ -280,6 +297,11 @@ fn run_in_job_has_no_prolog(node: &Node) {
             ("alice", "--gres=gpu:2", "2,5 cuda=0,1"),
             ("carol", "", "none cuda="),
         ],
+    );
+    assert!(
+        node.try_root("gpuguard doctor")
+            .stdout
+            .contains("advice  slurm: under PrologFlags=RunInJob")
     );
     // Here the crash that docs/testing.md describes would leave the job completing for good.
     node.root("await_watchers");

@@ -17,6 +17,10 @@ pub fn all() -> Vec<Scenario> {
         scenario!(an_upgrade_loses_nothing).modes(&[Mode::Pam, Mode::ForceCommand]),
         scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
         scenario!(removal_leaves_nothing_pointing_at_it).modes(&[Mode::Off]).on(stock),
+        scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)
+            .modes(&[Mode::Off])
+            .on(stock)
+            .full_only(),
         scenario!(make_install_works_without_its_checkout)
             .modes(&[Mode::Off])
             .on(stock)
@@ -145,23 +149,32 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
     ));
     let before = snapshot(node);
     node.root(
-        "echo 'ForceCommand exec /usr/bin/gpuguard-adopt' >/etc/ssh/sshd_config.d/by-hand.conf",
+        "gpuguard setup --apply; echo 'ForceCommand exec /usr/bin/gpuguard-adopt' >/etc/ssh/sshd_config.d/by-hand.conf",
     );
     let refused = node.try_root("dpkg -r gpuguard");
     assert!(
         refused.status != 0 && refused.stderr.contains("by-hand.conf still uses gpuguard"),
         "{refused:?}"
     );
+    node.ssh("carol", "true").refused("you have no running job");
 
     // A typing mistake keeps sshd from reloading, so the first removal stops half way.
     node.root(
-        "file=/etc/ssh/sshd_config.d/by-hand.conf; rm $file; gpuguard setup --apply
+        "file=/etc/ssh/sshd_config.d/by-hand.conf
          echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file
          dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ]",
     );
     assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
     node.root(&install);
     assert_eq!([snapshot(node), node.view("carol")], [&*before, "0,1,2,3,4,5,6,7 cuda=unset"]);
+}
+
+fn removal_takes_down_a_fence_that_was_raised_by_hand(node: &Node) {
+    node.undo_later(&format!("dpkg --force-unsafe-io -i {PACKAGE}; gpuguard fence down"));
+    node.root("systemctl -q enable --now gpuguard-fence");
+    assert_eq!(node.view("carol"), "none cuda=unset");
+    node.root("dpkg -r gpuguard");
+    assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
 }
 
 /// It builds what is committed, in a clone of its own.

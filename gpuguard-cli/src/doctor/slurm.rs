@@ -10,7 +10,7 @@ use gpuguard_core::ids::JobId;
 use gpuguard_core::record::now_ms;
 use gpuguard_core::settings::Settings;
 use gpuguard_core::slurm::extern_step::ExternStep;
-use gpuguard_core::slurm::site::{Keys, Site, release_of};
+use gpuguard_core::slurm::site::{Keys, Site, constrains_devices, release_of};
 use gpuguard_core::slurm::stepd::{self, Stepd};
 use gpuguard_core::store::Store;
 
@@ -90,9 +90,24 @@ pub fn unrecorded_jobs(grace_ms: u64) -> Result<Vec<JobId>> {
 
 fn examine_settings(report: &mut Report, site: &Site) -> Result<()> {
     let open_steps = "so the jobs' own steps can open every GPU";
+    let loaded = Store::of_this_node().inventory()?.and_then(|inventory| inventory.constrained);
+    if loaded == Some(false) || site.settings.is_ok() && !constrains_devices(&site.directory)? {
+        report.problem(
+            Check::ConstrainDevices,
+            format!("ConstrainDevices is off, {open_steps}"),
+            "set ConstrainDevices=yes in cgroup.conf, and restart slurmd",
+        );
+    }
     match &site.settings {
         Ok(running) => {
             report.findings.extend(unmet_requirements(running));
+            if running.lists("prologflags", "runinjob") {
+                report.advice(
+                    Check::Slurm,
+                    "under PrologFlags=RunInJob, a job that has lost its slurmstepd stays completing, and its logins go on",
+                    "take RunInJob out, or clear such a job as docs/troubleshooting.md says",
+                );
+            }
             if !running.lists("taskplugin", "cgroup") {
                 let fix =
                     "add task/cgroup to TaskPlugin in slurm.conf, and restart slurmctld and slurmd";
@@ -110,16 +125,7 @@ fn examine_settings(report: &mut Report, site: &Site) -> Result<()> {
                 format!("Slurm's settings and files were not checked: {error}"),
                 "start slurmctld",
             );
-            return Ok(());
         }
-    }
-    if !site.cgroup_settings()?.is_on("constraindevices") {
-        let fix = "set ConstrainDevices=yes in cgroup.conf, and restart slurmd";
-        report.problem(
-            Check::ConstrainDevices,
-            format!("ConstrainDevices is off, {open_steps}"),
-            fix,
-        );
     }
     Ok(())
 }

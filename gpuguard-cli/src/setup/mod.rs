@@ -9,12 +9,12 @@ mod undo;
 use std::fs::File;
 use std::path::Path;
 
-use gpuguard_cli::files::{pam, sshd};
+use gpuguard_cli::files::{marked, pam, sshd};
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
 use serde::{Deserialize, Serialize};
 
-use crate::{doctor, installed, plugin, system};
+use crate::{doctor, fence, installed, plugin, system};
 use plan::Plan;
 use state::State;
 use undo::Undo;
@@ -145,24 +145,30 @@ impl PackageHook {
                 })
             }
             Self::Removing => {
-                if saved.is_some() {
-                    undo(saved)?;
+                refuse_while_in_use(saved.is_some())?;
+                match saved {
+                    Some(_) => undo(saved),
+                    None if fence::is_enabled() => fence::set_service(false),
+                    None => Ok(()),
                 }
-                refuse_while_in_use()
             }
         }
     }
 }
 
 /// Lines that somebody wrote by hand are not ours to remove.
-fn refuse_while_in_use() -> Result<()> {
-    let sshds = sshd::files(&system::read_text).unwrap_or_default().into_iter();
+fn refuse_while_in_use(will_undo: bool) -> Result<()> {
+    let lasting = |file: &Path| {
+        let text = if file.exists() { system::read_text(file)? } else { String::new() };
+        Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
+    };
+    let sshds = sshd::files(&lasting)?.into_iter();
     let forcing =
         sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
     let services =
         std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten().map(|entry| entry.path());
     let loads_module = |file: &std::path::PathBuf| {
-        let text = system::read_text(file).unwrap_or_default();
+        let text = lasting(file).unwrap_or_default();
         file.extension().is_none()
             && text.lines().filter_map(pam::Rule::parse).any(|rule| rule.runs(pam::MODULE))
     };

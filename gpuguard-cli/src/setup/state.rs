@@ -74,7 +74,7 @@ impl State {
 
     /// Jobs have their records before any login depends on them.
     pub fn bring_up(&self) -> Result<()> {
-        let has_new_settings = self.write(Reader::Gpuguard)?;
+        self.write(Reader::Gpuguard)?;
         let has_new_stack = self.write(Reader::Slurm)?;
         plugin::select()?;
         if has_new_stack || plugin_is_at_work().is_err() {
@@ -91,7 +91,7 @@ impl State {
         self.set_logind()?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
-        self.set_fence(has_new_settings)?;
+        fence::set_service(self.fence)?;
         self.set_sshd(false)?;
         installed::set_helper_setuid(self.setuid)
     }
@@ -103,7 +103,7 @@ impl State {
             // An earlier attempt may have removed our file, and failed before the reload.
             self.set_sshd(true),
             self.write(Reader::Pam).map(drop),
-            self.write(Reader::Gpuguard).and_then(|changed| self.set_fence(changed)),
+            self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
             self.set_logind(),
             self.write(Reader::Slurm).and_then(|changed| {
                 // A slurmd that we brought down comes back, and one that its owner stopped stays so.
@@ -122,25 +122,6 @@ impl State {
         if self.write(Reader::Logind)? {
             // This makes it read its files again. One that is not running will read them anyway.
             let _ = system::run("systemctl", &["kill", "--signal=HUP", "systemd-logind"]);
-        }
-        Ok(())
-    }
-
-    fn set_fence(&self, has_new_settings: bool) -> Result<()> {
-        let systemctl = |verbs: &[&str]| {
-            system::run("systemctl", &[verbs, &[fence::SERVICE]].concat()).map(drop)
-        };
-        if self.fence != fence::is_enabled() {
-            systemctl(&["--no-reload", if self.fence { "enable" } else { "disable" }])?;
-        }
-        if !self.fence {
-            return systemctl(&["stop"]).and(fence::take_down());
-        }
-        if has_new_settings
-            || !fence::open_cgroups().is_empty()
-            || systemctl(&["is-active"]).is_err()
-        {
-            systemctl(&["reload-or-restart"])?;
         }
         Ok(())
     }

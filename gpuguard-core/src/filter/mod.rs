@@ -88,6 +88,12 @@ impl Filter {
         self
     }
 
+    /// The same filter in rules that v1 can take back one device at a time.
+    pub fn reopenable(mut self) -> Self {
+        self.denied.iter_mut().for_each(|range| range.whole_major = false);
+        self
+    }
+
     /// Whether it has more than the ranges that are the same on every node.
     pub fn depends_on_the_node(&self) -> bool {
         *self != Self::covering(&Inventory::default(), None)

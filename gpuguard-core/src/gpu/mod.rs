@@ -86,6 +86,9 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// For each resource that shares GPUs, such as `shard`: the GPU behind each of its indices.
     pub shares: std::collections::BTreeMap<String, Vec<Option<Idx>>>,
+    /// Whether the scheduler keeps jobs to their own GPUs. Only doctor goes by it.
+    #[serde(default)]
+    pub constrained: Option<bool>,
 }
 
 impl Inventory {

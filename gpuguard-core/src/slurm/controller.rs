@@ -153,7 +153,7 @@ mod tests {
     fn gpus(text: &str) -> Result<Vec<u32>> {
         let inventory = Inventory {
             shares: [("shard".into(), vec![Some(Idx(4)), Some(Idx(6))])].into(),
-            gpus: vec![],
+            ..Default::default()
         };
         let verdict = JobReport::fetch_with(&7.into(), |_| Ok(text.to_owned()))?
             .gpus_on("gpu01", &inventory)?;

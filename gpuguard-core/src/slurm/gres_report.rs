@@ -46,6 +46,7 @@ pub fn parse(report: &str, device_at: impl Fn(&Path) -> Option<Device>) -> Resul
             .map(|(name, shares)| (name.clone(), shares.iter().map(idx_of).collect()))
             .collect(),
         gpus: cards.iter().zip(0..).map(gpu).collect(),
+        constrained: None,
     })
 }
 

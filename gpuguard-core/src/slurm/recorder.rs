@@ -87,7 +87,12 @@ impl StartingJob {
         Self { step, owner, name, member, spans_nodes, inventory, allocation }
     }
 
-    /// For a job that was recorded whole in audit mode, and lacks only its filter.
+    /// A second try has no prolog to go by, so one that fails may know less than the first.
+    pub fn improves_on(&self, earlier: &JobRecord) -> bool {
+        self.allocation.shortfall.is_none() || self.allocation.gpus.len() > earlier.gpus.len()
+    }
+
+    /// For a job that was recorded in audit mode, and lacks only its filter.
     pub fn from_record(store: &Store, step: ExternStep, record: JobRecord) -> Self {
         let JobRecord { owner, name, member, spans_nodes, gpus, shortfall, .. } = record;
         let inventory = logged(store.inventory()).unwrap_or_default();
@@ -114,7 +119,10 @@ impl StartingJob {
         let Self { step, owner, name, member, spans_nodes, inventory, allocation } = self;
         let Allocation { gpus, shortfall } = allocation;
         let cgroups = step.login_cgroups(Version::of_this_node(), stepds_cgroups)?;
-        let filter = Filter::deny_all_gpus(&inventory).except(&gpus);
+        let mut filter = Filter::deny_all_gpus(&inventory).except(&gpus);
+        if shortfall.is_some() {
+            filter = filter.reopenable();
+        }
         let unfiltered = Settings::is_auditing();
         if !unfiltered {
             put_up(&filter, &gpus, &cgroups, &step)?;

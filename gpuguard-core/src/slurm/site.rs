@@ -136,22 +136,24 @@ impl Site {
         let named = self.settings.as_ref().ok().and_then(|keys| keys.get("plugstackconfig"));
         self.directory.join(named.unwrap_or("plugstack.conf"))
     }
+}
 
-    /// The node's own cgroup.conf, which may differ from the controller's.
-    pub fn cgroup_settings(&self) -> Result<Keys> {
-        Ok(Keys::parse(&self.with_includes(&self.directory.join("cgroup.conf"), 0)?))
-    }
+/// What the cgroup.conf in `directory` says. A node's own may differ from the controller's.
+pub fn constrains_devices(directory: &Path) -> Result<bool> {
+    let text = with_includes(directory, "cgroup.conf", 0)?;
+    Ok(Keys::parse(&text).is_on("constraindevices"))
+}
 
-    fn with_includes(&self, path: &Path, depth: usize) -> Result<String> {
-        let bytes = if_present(std::fs::read(path)).cannot_at("read", path)?.unwrap_or_default();
-        let expand = |line: &str| match StackLine::parse(line) {
-            Some(StackLine::Include(file)) if depth < MAX_INCLUDE_DEPTH => {
-                self.with_includes(&self.directory.join(file), depth + 1)
-            }
-            _ => Ok(format!("{line}\n")),
-        };
-        String::from_utf8_lossy(&bytes).lines().map(expand).collect()
-    }
+fn with_includes(directory: &Path, name: &str, depth: usize) -> Result<String> {
+    let path = directory.join(name);
+    let bytes = if_present(std::fs::read(&path)).cannot_at("read", &path)?.unwrap_or_default();
+    let expand = |line: &str| match StackLine::parse(line) {
+        Some(StackLine::Include(file)) if depth < MAX_INCLUDE_DEPTH => {
+            with_includes(directory, file, depth + 1)
+        }
+        _ => Ok(format!("{line}\n")),
+    };
+    String::from_utf8_lossy(&bytes).lines().map(expand).collect()
 }
 
 impl Keys {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::controller::JobReport;
 use super::extern_step::{ExternStep, own_devices_cgroups};
 use super::recorder::{StartingJob, job_ended, logins_in};
 use super::stepd::{self, Stepd};
-use super::{command, gres_report};
+use super::{command, gres_report, site};
 use crate::cgroup::{Cgroup, Version};
 use crate::error::{Context, Error, Result};
 use crate::gpu::driver::Drivers;
@@ -28,8 +29,11 @@ pub fn refresh_inventory(store: &Store) -> Result<()> {
     let slurmd = Command::new("/proc/self/exe");
     // slurmd has put its configuration's path here, that of its cache if it is configless.
     let configuration = std::env::var_os("SLURM_CONF");
+    let directory = configuration.as_ref().and_then(|file| Path::new(file).parent());
+    let constrained = directory.and_then(|directory| site::constrains_devices(directory).ok());
     let refreshed = ask_for_inventory(slurmd, std::env::args_os().skip(1), configuration).and_then(
         |inventory| {
+            let inventory = Inventory { constrained, ..inventory };
             tracing::info!("this node has {} GPUs", inventory.gpus.len());
             store.put_inventory(&inventory)?;
             crate::fence::catch_up_with(&inventory)
@@ -129,22 +133,28 @@ fn record_running(store: &Store, step: ExternStep, deadline: Instant) -> Result<
     let asked = Stepd::connect(&step.supervisor, patience)
         .and_then(|mut stepd| Ok((stepd.owner()?, stepd.is_running()?)));
     let (owner, is_running) = asked.cannot_at("ask", &step.supervisor.socket)?;
-    let whole = store.job(owner, &step.job).ok().flatten().filter(|job| job.shortfall.is_none());
-    if !is_running || whole.as_ref().is_some_and(|job| !job.unfiltered || Settings::is_auditing()) {
+    if !is_running {
         return Ok(());
     }
-    let cgroups = Cgroup::all_of(step.supervisor.pid)?;
     let in_time = |job: &JobId| match Instant::now() < deadline {
         true => JobReport::fetch(job),
         false => {
             Err(Error("there was no time left to ask the controller; restart slurmd again".into()))
         }
     };
-    let job = match whole {
-        Some(record) => StartingJob::from_record(store, step.clone(), record),
-        None => StartingJob::resolve(store, step.clone(), owner, None, in_time),
+    let resolve = || StartingJob::resolve(store, step.clone(), owner, None, in_time);
+    let earlier = store.job(owner, &step.job).ok().flatten();
+    let job = match earlier.filter(|record| record.supervisor == step.supervisor) {
+        None => resolve(),
+        Some(record) => match record.shortfall.is_some().then(resolve) {
+            Some(job) if job.improves_on(&record) => job,
+            _ if record.unfiltered && !Settings::is_auditing() => {
+                StartingJob::from_record(store, step.clone(), record)
+            }
+            _ => return Ok(()),
+        },
     };
-    job.publish(store, cgroups)?;
+    job.publish(store, Cgroup::all_of(step.supervisor.pid)?)?;
     // The job may have ended meanwhile, with nobody left to remove the record.
     if stepd::is_gone(&step.supervisor) {
         job_ended(store, owner, &step.job)?;

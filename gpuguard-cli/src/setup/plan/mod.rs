@@ -58,6 +58,12 @@ impl Plan {
             planner.replace(LOGIND_DROP_IN.as_ref(), Reader::Logind, lines::LOGIND)?;
         }
         let Planner { undo, sshd, mut remarks, obstacles, .. } = planner;
+        if mode != Mode::ForceCommand && earlier.is_some_and(|undo| undo.mode == Mode::ForceCommand)
+        {
+            remarks.push(
+                "Open sessions go on, but a shared connection (ControlMaster) from before must be made anew to start another.".into(),
+            );
+        }
         remarks.extend(accounts::remarks(&settings, &sshd));
         Ok(Self { state: undo.planned_state(), undo, remarks, obstacles })
     }
