@@ -80,7 +80,6 @@ time_launches() {
     for _ in $(seq "$1"); do
         for side in $(shuf -e without with); do
             plugin "$side"
-            systemctl reset-failed
             systemctl restart slurmd
             await 'scontrol show slurmd >/dev/null'
             time_start "job-$side" --gres=gpu:1

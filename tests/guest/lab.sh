@@ -128,7 +128,6 @@ await_watchers() {
 
 # Returns once sshd is listening with its new configuration.
 reload_sshd() {
-    systemctl reset-failed ssh
     systemctl restart ssh
 }
 

@@ -93,8 +93,11 @@ fn a_standing_choice_ends_with_its_job(node: &Node) {
     node.root("cd /run/gpuguard/jobs; touch -r 1001/.choice 1000/.choice");
     assert_eq!(login(), newest);
 
-    node.user("alice", &format!("gpuguard use {train}; scancel {train}")).ok();
-    node.wait_for(&format!("[ ! -e /run/gpuguard/jobs/1000/{train}.json ]"));
+    let third = node.allocate("alice", "");
+    node.record(&third);
+    node.user("alice", &format!("gpuguard use {third}")).ok();
+    assert_eq!(login(), format!("{third} none cuda="));
+    node.root(&format!("scancel {third}; await '[ ! -e /run/gpuguard/jobs/1000/{third}.json ]'"));
     assert_eq!(login(), newest);
 }
 
@@ -151,8 +154,7 @@ fn a_login_waits_for_a_job_that_is_starting(node: &Node) {
 }
 
 fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
-    let hanging =
-        "#!/bin/sh\necho $(id -un) $1 $(ls /proc/self/fd) >>/run/lab/out/asked; exec sleep 3000\n";
+    let hanging = "#!/bin/sh\n[ $1 = callerid ] || exit 1\n(echo $(id -un) $(ls /proc/self/fd) >>/run/lab/out/asked) &\nexec sleep 3000\n";
     let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
     let first = node.start("alice", "").id;
     node.edit("/usr/bin/scontrol", &format!("rm $file; {}chmod +x $file", write("$file", hanging)));
@@ -164,7 +166,10 @@ fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
     node.root("[ ! -e /run/lab/out/asked ]");
     assert_eq!(local_login(), second);
     // Descriptor 3 is ls's own.
-    assert_eq!(node.root("cat /run/lab/out/asked"), "alice callerid 0 1 2 3");
+    assert_eq!(
+        node.root("await '[ -s /run/lab/out/asked ]'; cat /run/lab/out/asked"),
+        "alice 0 1 2 3"
+    );
 }
 
 fn ssh_from_a_job_stays_in_that_job(node: &Node) {
@@ -184,7 +189,7 @@ fn ssh_from_a_job_stays_in_that_job(node: &Node) {
             node.user("alice", &format!("gpuguard use {caller}")).ok();
             let onward = || node.ssh("alice", "ssh gpu02 printenv SLURM_JOB_ID").quiet();
             // PAM mode gives Slurm a second to name the caller, which an emulated node may miss.
-            let tries = if mode == Mode::Pam { 10 } else { 1 };
+            let tries = if mode == Mode::Pam { 30 } else { 1 };
             assert!(
                 (0..tries).any(|_| onward() == *expected),
                 "{mode:?}: job {caller} did not lead to {expected}"

@@ -33,6 +33,7 @@ fn each_mode_looks_like_plain_sshd(node: &Node) {
         "LD_LIBRARY_PATH=/opt/lib",
         "rtype exit-signal",
         "interrupted",
+        "=== rsync\nstatus 0",
         "41 133",
         "50 133",
         "first\nstatus 0",

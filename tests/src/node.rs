@@ -60,7 +60,12 @@ impl Node {
             "/etc/systemd/logind.conf.d/lab.conf",
             "[Login]\nUserStopDelaySec=infinity\n",
         ));
-        node.root("systemctl restart systemd-logind");
+        // Scenarios restart these faster than systemd allows.
+        for unit in ["slurmd", "slurmctld", "ssh", "cron", "systemd-logind"] {
+            let drop_in = format!("/etc/systemd/system/{unit}.service.d/lab-restarts.conf");
+            node.root(&write(&drop_in, "[Unit]\nStartLimitIntervalSec=0\n"));
+        }
+        node.root("systemctl daemon-reload; systemctl restart systemd-logind");
         node
     }
 
@@ -119,8 +124,10 @@ impl Node {
             }
         }
         self.end_jobs();
-        let drained = self.root("rm -rf /run/lab/out/*; sinfo -h -R; ! grep 'gpuguard: panicked' /var/log/slurm/slurmd.log");
-        assert_eq!(drained, "");
+        for node in self.all() {
+            let drained = node.root("rm -rf /run/lab/out/*; sinfo -h -R; ! grep 'gpuguard: panicked' /var/log/slurm/slurmd.log");
+            assert_eq!(drained, "");
+        }
         if tainted {
             self.all().for_each(|node| drop((node.cluster.take(), node.mode.take())));
         }

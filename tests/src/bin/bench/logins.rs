@@ -45,8 +45,12 @@ pub fn all_at_once(node: &Node) {
     let count_requests = || bench(node, "controller_requests").parse::<usize>().unwrap();
     let mut samples = Samples::default();
     let mut tallies: BTreeMap<&str, BTreeMap<String, usize>> = BTreeMap::new();
-    for guard in in_turns(BURST_ROUNDS) {
-        node.root("await_watchers");
+    for (turn, guard) in in_turns(BURST_ROUNDS).enumerate() {
+        // This slurmstepd keeps a thread for each login that it has had.
+        if turn > 0 && turn % GUARDS.len() == 0 {
+            node.end_jobs();
+            start_jobs(node);
+        }
         let (before, started) = (count_requests(), Instant::now());
         let logins = burst(node, guard.user);
         samples.push(guard.name, started.elapsed().as_secs_f64());
@@ -91,6 +95,10 @@ fn serve_each_guard(node: &Node) {
         format!("Match User {user}\nPAMServiceName bench-{stack}\n{unforced}")
     };
     node.set_sshd(&format!("MaxStartups 1000\nLoginGraceTime 0\n{}", GUARDS.map(block).concat()));
+    start_jobs(node);
+}
+
+fn start_jobs(node: &Node) {
     node.start_all([("alice", "--gres=gpu:1"), ("bob", "--gres=gpu:1"), ("carol", "--gres=gpu:1")]);
 }
 
