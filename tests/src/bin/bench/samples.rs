@@ -46,8 +46,8 @@ impl Samples {
 impl Spread {
     fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
-        let at = |quarter: usize| values[(values.len() - 1) * quarter / 4];
-        Self { median: at(2), quartiles: [at(1), at(3)] }
+        let last = values.len() - 1;
+        Self { median: values[last / 2], quartiles: [values[last / 4], values[last - last / 4]] }
     }
 }
 
