@@ -180,7 +180,7 @@ fn a_forged_name_or_a_failed_source_gives_fewer(node: &Node) {
 
     node.undo_later("chmod +x /usr/bin/scontrol");
     node.root("chmod -x /usr/bin/scontrol");
-    node.start("bob", "--gres=gpu:big:1,gpu:small:1");
+    let job = node.start("bob", "--gres=gpu:big:1,gpu:small:1");
     let login = node.ssh("bob", "gpus");
     assert!(
         login.stderr.lines().count() == 1
@@ -191,11 +191,15 @@ fn a_forged_name_or_a_failed_source_gives_fewer(node: &Node) {
     assert!(["1", "5"].contains(&certain.as_str()));
 
     // A second try that fails too takes nothing away. slurmd answers only after that try.
-    node.root("systemctl restart slurmd; await 'as bob srun --jobid $(squeue -hu bob -o %i) --overlap true'");
+    node.root(&format!(
+        "systemctl restart slurmd; await 'as bob srun --jobid {} --overlap true'",
+        job.id
+    ));
     assert_eq!(node.ssh("bob", "gpus").ok(), certain);
 
     node.root("chmod +x /usr/bin/scontrol; systemctl restart slurmd; await '! grep -q \"did not say\" /run/gpuguard/jobs/1001/*'");
     assert_eq!(node.view("bob"), "1,5 cuda=0,1");
+    assert_eq!(node.record(&job.id)["steps"]["batch"]["gpus"], json!([1, 5]));
 }
 
 fn mig(_: Cell) -> Cluster {

@@ -148,9 +148,7 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
         "rm -f /etc/ssh/sshd_config.d/by-hand.conf; [ -e /usr/bin/gpuguard ] || {install}"
     ));
     let before = snapshot(node);
-    node.root(
-        "gpuguard setup --apply; echo 'ForceCommand exec /usr/bin/gpuguard-adopt' >/etc/ssh/sshd_config.d/by-hand.conf",
-    );
+    node.root("gpuguard setup --apply; cp /etc/ssh/sshd_config.d/{gpuguard,by-hand}.conf");
     let refused = node.try_root("dpkg -r gpuguard");
     assert!(
         refused.status != 0 && refused.stderr.contains("by-hand.conf still uses gpuguard"),
@@ -171,7 +169,7 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
 
 fn removal_takes_down_a_fence_that_was_raised_by_hand(node: &Node) {
     node.undo_later(&format!("dpkg --force-unsafe-io -i {PACKAGE}; gpuguard fence down"));
-    node.root("systemctl -q enable --now gpuguard-fence");
+    node.root("systemctl start gpuguard-fence");
     assert_eq!(node.view("carol"), "none cuda=unset");
     node.root("dpkg -r gpuguard");
     assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");

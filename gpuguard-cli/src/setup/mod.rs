@@ -145,21 +145,23 @@ impl PackageHook {
                 })
             }
             Self::Removing => {
-                refuse_while_in_use(saved.is_some())?;
-                match saved {
-                    Some(_) => undo(saved),
-                    None if fence::is_enabled() => fence::set_service(false),
-                    None => Ok(()),
+                refuse_while_in_use(saved.as_ref())?;
+                if saved.is_some() {
+                    return undo(saved);
                 }
+                // It may have been raised by hand. In a container there may be no way to tell.
+                fence::set_service(false).unwrap_or_else(|error| system::warn(&error.0));
+                Ok(())
             }
         }
     }
 }
 
-/// Lines that somebody wrote by hand are not ours to remove.
-fn refuse_while_in_use(will_undo: bool) -> Result<()> {
+/// Lines that somebody wrote or copied by hand are not ours to remove.
+fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
     let lasting = |file: &Path| {
         let text = if file.exists() { system::read_text(file)? } else { String::new() };
+        let will_undo = saved.is_some_and(|saved| saved.covers(file));
         Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
     };
     let sshds = sshd::files(&lasting)?.into_iter();

@@ -98,6 +98,10 @@ impl Undo {
         }
     }
 
+    pub fn covers(&self, file: &Path) -> bool {
+        self.files.contains_key(&resolved(file))
+    }
+
     pub fn edit(
         &mut self,
         file: &Path,

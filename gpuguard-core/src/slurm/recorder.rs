@@ -17,7 +17,7 @@ use crate::fail;
 use crate::filter::{Filter, v1, v2};
 use crate::gpu::variables::mask_name;
 use crate::gpu::{Gpu, Inventory, Vendor};
-use crate::ids::{JobId, Uid, comma_list};
+use crate::ids::{IdxSet, JobId, Uid, comma_list};
 use crate::record::{Cgroups, JobRecord, Step};
 use crate::settings::Settings;
 use crate::store::{Handover, Store};
@@ -89,7 +89,10 @@ impl StartingJob {
 
     /// A second try has no prolog to go by, so one that fails may know less than the first.
     pub fn improves_on(&self, earlier: &JobRecord) -> bool {
-        self.allocation.shortfall.is_none() || self.allocation.gpus.len() > earlier.gpus.len()
+        let Allocation { gpus, shortfall } = &self.allocation;
+        let (now, before): (IdxSet, _) =
+            (gpus.iter().map(|gpu| gpu.idx).collect(), earlier.idx_set());
+        shortfall.is_none() || now.is_superset(&before) && now != before
     }
 
     /// For a job that was recorded in audit mode, and lacks only its filter.
@@ -134,24 +137,25 @@ impl StartingJob {
             .ok()
             .flatten()
             .filter(|old| old.supervisor == step.supervisor);
-        let (earlier_name, earlier_member, steps) =
-            earlier.map(|old| (old.name, old.member, old.steps)).unwrap_or_default();
         let mut record = JobRecord {
             started_ms: step.started_ms()?,
             id: step.job,
             owner,
-            name: earlier_name,
+            name: None,
             supervisor: step.supervisor,
             cgroups,
             node_vendors: inventory.vendors(),
             closed: filter.closed_files(&inventory),
             gpus,
             shortfall,
-            steps,
-            member: member.or(earlier_member),
+            steps: Default::default(),
+            member,
             spans_nodes,
             unfiltered,
         };
+        if let Some(earlier) = earlier {
+            carry_over(earlier, &mut record);
+        }
         record.offer_name(name.as_deref());
         records.put(&record)?;
         let (id, gpus) = (&record.id, comma_list(record.idx_set()));
@@ -160,6 +164,20 @@ impl StartingJob {
             Some(why) => tracing::error!("logins to job {id} get only IDX [{gpus}], because {why}"),
         }
         Ok(())
+    }
+}
+
+/// Keeps what the job's steps told an earlier record, which may have had fewer GPUs.
+fn carry_over(earlier: JobRecord, record: &mut JobRecord) {
+    for gpu in record.gpus.iter_mut().filter(|gpu| gpu.uuid.is_none()) {
+        let same = earlier.gpus.iter().find(|old| old.devices == gpu.devices);
+        gpu.uuid = same.and_then(|old| old.uuid.clone());
+    }
+    (record.name, record.steps) = (earlier.name, earlier.steps);
+    record.member = record.member.take().or(earlier.member);
+    let all = record.idx_set();
+    for whole in [BATCH_STEP, INTERACTIVE_STEP] {
+        record.steps.entry(step_name(whole)).and_modify(|step| step.gpus.clone_from(&all));
     }
 }
 
