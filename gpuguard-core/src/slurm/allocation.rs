@@ -58,6 +58,15 @@ impl Allocation {
         }
     }
 
+    /// A second try has no prolog to go by, so it may know less than the first. And gres.conf may
+    /// have changed since, so that the job's IDX now stand for cards that it never had.
+    pub fn improves_on(&self, earlier: &[Gpu]) -> bool {
+        let is_kept = |old: &Gpu| {
+            self.gpus.iter().any(|gpu| gpu.idx == old.idx && gpu.devices == old.devices)
+        };
+        earlier.iter().all(is_kept) && (self.shortfall.is_none() || self.gpus.len() > earlier.len())
+    }
+
     fn of(inventory: &Inventory, held: &IdxSet, shortfall: Option<&str>) -> Self {
         let gpus: Vec<Gpu> =
             inventory.gpus.iter().filter(|gpu| held.contains(&gpu.idx)).cloned().collect();
@@ -115,6 +124,18 @@ mod tests {
         assert_eq!(decide(Some(&node(["a", "a", "b"])), Some(&[2]), None), (vec![2], true));
         assert_eq!(decide(Some(&node(["a"; 3])), Some(&[2, 3]), None), (vec![2], true));
         assert_eq!(decide(None, Some(&[2]), Some(&[2])), (vec![], true));
+    }
+
+    #[test]
+    fn a_second_try_must_keep_each_card_and_know_more() {
+        let improves = |gpus: &[(u32, u32)], is_short: bool| {
+            let gpus = gpus.iter().map(|&(idx, minor)| nvidia(idx, minor)).collect();
+            Allocation { gpus, shortfall: is_short.then(String::new) }.improves_on(&[nvidia(5, 5)])
+        };
+        assert!(improves(&[(5, 5)], false) && improves(&[(1, 1), (5, 5)], true));
+        assert!(!improves(&[(5, 5)], true));
+        assert!(!improves(&[(1, 1), (2, 2)], true) && !improves(&[(1, 1), (2, 2)], false));
+        assert!(!improves(&[(1, 2), (5, 6)], false));
     }
 
     #[test]

@@ -17,7 +17,7 @@ use crate::fail;
 use crate::filter::{Filter, v1, v2};
 use crate::gpu::variables::mask_name;
 use crate::gpu::{Gpu, Inventory, Vendor};
-use crate::ids::{IdxSet, JobId, Uid, comma_list};
+use crate::ids::{JobId, Uid, comma_list};
 use crate::record::{Cgroups, JobRecord, Step};
 use crate::settings::Settings;
 use crate::store::{Handover, Store};
@@ -87,12 +87,8 @@ impl StartingJob {
         Self { step, owner, name, member, spans_nodes, inventory, allocation }
     }
 
-    /// A second try has no prolog to go by, so one that fails may know less than the first.
     pub fn improves_on(&self, earlier: &JobRecord) -> bool {
-        let Allocation { gpus, shortfall } = &self.allocation;
-        let (now, before): (IdxSet, _) =
-            (gpus.iter().map(|gpu| gpu.idx).collect(), earlier.idx_set());
-        shortfall.is_none() || now.is_superset(&before) && now != before
+        self.allocation.improves_on(&earlier.gpus)
     }
 
     /// For a job that was recorded in audit mode, and lacks only its filter.
