@@ -30,7 +30,11 @@ cp -a %{stage}/. %{buildroot}
 
 %postun
 if [ "$1" = 0 ]; then
-    rm -rf /var/lib/gpuguard
+    if [ -e /var/lib/gpuguard/undo.json ]; then
+        echo "gpuguard: setup was not undone, so users' logins may fail; install the package again, then remove it" >&2
+    else
+        rm -rf /var/lib/gpuguard
+    fi
     [ ! -d /run/systemd/system ] || systemctl daemon-reload || true
 fi
 

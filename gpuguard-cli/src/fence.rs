@@ -91,7 +91,11 @@ pub fn set_service(enabled: bool) -> Result<()> {
     if enabled != is_enabled() {
         systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }])?;
     }
-    if enabled { systemctl(&["reload-or-restart"]) } else { systemctl(&["stop"]).and(take_down()) }
+    match enabled {
+        true => systemctl(&["reload-or-restart"]),
+        false if system::systemd_is_running() => systemctl(&["stop"]).and(take_down()),
+        false => Ok(()),
+    }
 }
 
 fn take_down() -> Result<()> {

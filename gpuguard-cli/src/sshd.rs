@@ -92,11 +92,7 @@ impl Sshd {
     /// Returns once the listener has its new configuration. Open logins are other processes.
     pub fn reload(&self) -> Result<()> {
         system::run("sshd", &["-t"]).cannot("validate sshd's configuration")?;
-        let is_active = |unit: &&str| system::run("systemctl", &["is-active", unit]).is_ok();
-        // Without either, sshd is started by its socket and reads its files then.
-        let Some(unit) = ["ssh.service", "sshd.service"].into_iter().find(is_active) else {
-            return Ok(());
-        };
+        let Some(unit) = running_unit() else { return Ok(()) };
         let before = self.loaded_at();
         system::run("systemctl", &["reload", unit])?;
         system::wait_until(|| match before.is_none() || self.loaded_at() > before {
@@ -104,6 +100,19 @@ impl Sshd {
             false => Err(Error(format!("{unit} did not come back from its reload"))),
         })
     }
+
+    /// Works also where sshd has been removed, or has no host keys yet.
+    pub fn reload_if_running() -> Result<()> {
+        match running_unit() {
+            Some(_) => Self::ask().cannot("validate sshd's configuration")?.reload(),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Without one, sshd reads its files when it is started, as by its socket.
+fn running_unit() -> Option<&'static str> {
+    ["ssh.service", "sshd.service"].into_iter().find(|unit| system::unit_is(unit, "is-active"))
 }
 
 impl Mirrored {

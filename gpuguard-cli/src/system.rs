@@ -41,6 +41,16 @@ pub fn unit_property(unit: &str, property: &str) -> Result<String> {
     Ok(run("systemctl", &["show", "--value", "-p", property, unit])?.trim().to_owned())
 }
 
+/// False in a chroot or a container, such as a node's image is built in.
+pub fn systemd_is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// In a chroot systemctl says yes to any `question`, such as `is-active`.
+pub fn unit_is(unit: &str, question: &str) -> bool {
+    systemd_is_running() && run("systemctl", &[question, unit]).is_ok()
+}
+
 /// Tries `check` until it passes. If it never does, its last error is the cause.
 pub fn wait_until(check: impl Fn() -> Result<()>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE / 2;

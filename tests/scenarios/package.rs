@@ -8,7 +8,7 @@ use gpuguard_lab::{Mode, Node, Output, PACKAGE, package, repository};
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
 use crate::scenario;
-use crate::setup::{snapshot, stock, undo_afterwards};
+use crate::setup::{ALL, on_stock, snapshot, undo_afterwards};
 
 pub fn all() -> Vec<Scenario> {
     let once = |cell: gpuguard_lab::Cell| cell.name == "24.11";
@@ -16,16 +16,12 @@ pub fn all() -> Vec<Scenario> {
         scenario!(both_hold_the_same_files_for_glibc_2_28).only(once),
         scenario!(an_upgrade_loses_nothing).modes(&[Mode::Pam, Mode::ForceCommand]),
         scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
-        scenario!(removal_leaves_nothing_pointing_at_it).modes(&[Mode::Off]).on(stock),
-        scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)
-            .modes(&[Mode::Off])
-            .on(stock)
-            .full_only(),
-        scenario!(make_install_works_without_its_checkout)
-            .modes(&[Mode::Off])
-            .on(stock)
-            .only(once)
-            .full_only(),
+        on_stock(scenario!(removal_leaves_nothing_pointing_at_it)),
+        on_stock(scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)).full_only(),
+        on_stock(scenario!(removal_follows_a_sites_own_files)).full_only(),
+        on_stock(scenario!(removal_works_in_an_image)).full_only(),
+        on_stock(scenario!(removal_after_an_interrupted_upgrade_can_be_mended)).full_only(),
+        on_stock(scenario!(make_install_works_without_its_checkout)).only(once).full_only(),
     ]
 }
 
@@ -156,15 +152,15 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
     );
     node.ssh("carol", "true").refused("you have no running job");
 
-    // A typing mistake keeps sshd from reloading, so the first removal stops half way.
+    // A typing mistake keeps sshd from reloading, so the first removal is refused.
     node.root(
         "file=/etc/ssh/sshd_config.d/by-hand.conf
-         echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file
-         dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ]",
+         echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file; gpuguard fence status
+         dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ] && [ ! -e /var/lib/gpuguard ]",
     );
-    assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
+    assert_eq!(node.view("carol"), ALL);
     node.root(&install);
-    assert_eq!([snapshot(node), node.view("carol")], [&*before, "0,1,2,3,4,5,6,7 cuda=unset"]);
+    assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 
 fn removal_takes_down_a_fence_that_was_raised_by_hand(node: &Node) {
@@ -172,7 +168,54 @@ fn removal_takes_down_a_fence_that_was_raised_by_hand(node: &Node) {
     node.root("systemctl start gpuguard-fence");
     assert_eq!(node.view("carol"), "none cuda=unset");
     node.root("dpkg -r gpuguard");
-    assert_eq!(node.view("carol"), "0,1,2,3,4,5,6,7 cuda=unset");
+    assert_eq!(node.view("carol"), ALL);
+}
+
+fn removal_follows_a_sites_own_files(node: &Node) {
+    node.undo_later(&format!(
+        "rm -f /etc/ssh/sshd_config.d/by-hand.conf /etc/pam.d/{{site,site.conf}}; systemctl restart ssh
+         dpkg --force-unsafe-io -i {PACKAGE}"
+    ));
+    node.root(
+        "examples=/usr/share/doc/gpuguard/slurm-conf-examples
+         cp $examples/sshd-force-command.conf /etc/ssh/sshd_config.d/by-hand.conf; systemctl restart ssh
+         rm /etc/ssh/sshd_config.d/by-hand.conf
+         cp $examples/pam-account.conf /etc/pam.d/site.conf; echo @include site.conf >/etc/pam.d/site",
+    );
+    node.ssh("carol", "true").refused("you have no running job");
+    let refused = node.try_root("dpkg -r gpuguard");
+    assert!(refused.stderr.contains("site.conf still uses gpuguard"), "{refused:?}");
+    node.root("rm /etc/pam.d/site; dpkg -r gpuguard");
+    assert_eq!(node.view("carol"), ALL);
+}
+
+/// An image has no running systemd, and its sshd may not be able to start.
+fn removal_works_in_an_image(node: &Node) {
+    let install = format!("dpkg --force-unsafe-io -i {PACKAGE}");
+    node.undo_later(&format!(
+        "{install}; gpuguard setup --undo; systemctl stop gpuguard-fence; systemctl restart ssh slurmd
+         await 'scontrol show slurmd' >/dev/null"
+    ));
+    let before = snapshot(node);
+    node.root(&format!(
+        "gpuguard setup --apply
+         unshare -m sh -ec 'mount -t tmpfs none /run; mount --bind /bin/false /usr/sbin/sshd; dpkg -r gpuguard'
+         {install}"
+    ));
+    assert_eq!(snapshot(node), before);
+}
+
+fn removal_after_an_interrupted_upgrade_can_be_mended(node: &Node) {
+    let install = format!("dpkg --force-unsafe-io -i {PACKAGE}");
+    node.undo_later(&install);
+    let before = snapshot(node);
+    node.root(&format!("gpuguard setup --apply; dpkg --force-unsafe-io --unpack {PACKAGE}"));
+    let removed = node.try_root("dpkg -r gpuguard");
+    assert!(removed.stderr.contains("install the package again"), "{removed:?}");
+    node.root(&install);
+    node.ssh("carol", "true").refused("you have no running job");
+    node.root(&format!("dpkg -r gpuguard; {install}"));
+    assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 
 /// It builds what is committed, in a clone of its own.

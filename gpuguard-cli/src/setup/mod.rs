@@ -2,6 +2,7 @@
 
 mod accounts;
 mod lines;
+mod package;
 mod plan;
 mod state;
 mod undo;
@@ -9,12 +10,12 @@ mod undo;
 use std::fs::File;
 use std::path::Path;
 
-use gpuguard_cli::files::{marked, pam, sshd};
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
 use serde::{Deserialize, Serialize};
 
-use crate::{doctor, fence, installed, plugin, system};
+use crate::{doctor, system};
+pub use package::PackageHook;
 use plan::Plan;
 use state::State;
 use undo::Undo;
@@ -41,12 +42,6 @@ pub enum Mode {
     Pam,
     /// Only log what would happen
     Audit,
-}
-
-#[derive(clap::Subcommand)]
-pub enum PackageHook {
-    Installed,
-    Removing,
 }
 
 impl Arguments {
@@ -129,58 +124,6 @@ fn undo(saved: Option<Undo>) -> Result<()> {
     saved.discard()?;
     system::say("Every change of setup's is undone, and the fence is down.");
     Ok(())
-}
-
-impl PackageHook {
-    pub fn run(self) -> Result<()> {
-        system::require_root()?;
-        let _alone = lock()?;
-        let saved = Undo::load()?;
-        match self {
-            Self::Installed => {
-                // Where Slurm comes later, slurmd's unit does it.
-                plugin::select().unwrap_or_else(|error| system::warn(&error.0));
-                saved.map_or(Ok(()), |saved| {
-                    installed::set_helper_setuid(saved.mode == Mode::ForceCommand)
-                })
-            }
-            Self::Removing => {
-                refuse_while_in_use(saved.as_ref())?;
-                if saved.is_some() {
-                    return undo(saved);
-                }
-                // It may have been raised by hand. In a container there may be no way to tell.
-                fence::set_service(false).unwrap_or_else(|error| system::warn(&error.0));
-                Ok(())
-            }
-        }
-    }
-}
-
-/// Lines that somebody wrote or copied by hand are not ours to remove.
-fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
-    let lasting = |file: &Path| {
-        let text = if file.exists() { system::read_text(file)? } else { String::new() };
-        let will_undo = saved.is_some_and(|saved| saved.covers(file));
-        Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
-    };
-    let sshds = sshd::files(&lasting)?.into_iter();
-    let forcing =
-        sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
-    let services =
-        std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten().map(|entry| entry.path());
-    let loads_module = |file: &std::path::PathBuf| {
-        let text = lasting(file).unwrap_or_default();
-        file.extension().is_none()
-            && text.lines().filter_map(pam::Rule::parse).any(|rule| rule.runs(pam::MODULE))
-    };
-    match forcing.chain(services.filter(loads_module)).next() {
-        Some(file) => fail!(
-            "{} still uses gpuguard, and logins would fail without it; take that line out and reload sshd first",
-            file.display()
-        ),
-        None => Ok(()),
-    }
 }
 
 fn lock() -> Result<File> {

@@ -92,7 +92,7 @@ impl State {
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
-        self.set_sshd(false)?;
+        self.set_sshd()?;
         installed::set_helper_setuid(self.setuid)
     }
 
@@ -100,14 +100,13 @@ impl State {
     pub fn fall_back_to(&self) -> Result<()> {
         let steps = [
             installed::set_helper_setuid(self.setuid),
-            // An earlier attempt may have removed our file, and failed before the reload.
-            self.set_sshd(true),
+            self.restore_sshd(),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
             self.set_logind(),
             self.write(Reader::Slurm).and_then(|changed| {
                 // A slurmd that we brought down comes back, and one that its owner stopped stays so.
-                let has_failed = || system::run("systemctl", &["is-failed", "slurmd"]).is_ok();
+                let has_failed = || system::unit_is("slurmd", "is-failed");
                 if changed && (Slurmd::running().is_ok() || has_failed()) {
                     restart_slurmd()
                 } else {
@@ -126,7 +125,7 @@ impl State {
         Ok(())
     }
 
-    fn set_sshd(&self, always_reloads: bool) -> Result<()> {
+    fn set_sshd(&self) -> Result<()> {
         self.write(Reader::Ssh)?;
         let changed = self.write(Reader::Sshd)?;
         let mut files =
@@ -135,9 +134,19 @@ impl State {
             let sshd = Sshd::ask().cannot("validate sshd's new configuration")?;
             let is_unread =
                 |file| sshd.loaded_at().is_some_and(|loaded| system::modified(file) > Some(loaded));
-            if changed || always_reloads || files.any(|(file, _)| is_unread(file)) {
+            if changed || files.any(|(file, _)| is_unread(file)) {
                 sshd.reload()?;
             }
+        }
+        Ok(())
+    }
+
+    fn restore_sshd(&self) -> Result<()> {
+        self.write(Reader::Ssh)?;
+        self.write(Reader::Sshd)?;
+        // Even with no change: an earlier attempt may have failed between that and the reload.
+        if self.files.values().any(|(reader, _)| *reader == Reader::Sshd) {
+            Sshd::reload_if_running()?;
         }
         Ok(())
     }

@@ -1,0 +1,79 @@
+//! What the package's scripts run, so that no login ever depends on a missing file.
+
+use std::path::{Path, PathBuf};
+
+use gpuguard_cli::files::{marked, pam, sshd};
+use gpuguard_core::error::Result;
+use gpuguard_core::fail;
+
+use super::undo::Undo;
+use super::{Mode, lock, undo};
+use crate::sshd::Sshd;
+use crate::{fence, installed, plugin, system};
+
+#[derive(clap::Subcommand)]
+pub enum PackageHook {
+    Installed,
+    Removing,
+}
+
+impl PackageHook {
+    pub fn run(self) -> Result<()> {
+        system::require_root()?;
+        let _alone = lock()?;
+        let saved = Undo::load()?;
+        match self {
+            Self::Installed => {
+                // Where Slurm comes later, slurmd's unit does it.
+                plugin::select().unwrap_or_else(|error| system::warn(&error.0));
+                saved.map_or(Ok(()), |saved| {
+                    installed::set_helper_setuid(saved.mode == Mode::ForceCommand)
+                })
+            }
+            Self::Removing => {
+                refuse_while_in_use(saved.as_ref())?;
+                // The listener may still go by a line that has been taken out of its files.
+                Sshd::reload_if_running()?;
+                if saved.is_some() {
+                    return undo(saved);
+                }
+                // It may have been raised by hand. In a container there may be no way to tell.
+                fence::set_service(false).unwrap_or_else(|error| system::warn(&error.0));
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Lines that somebody wrote or copied by hand are not ours to remove.
+fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
+    let lasting = |file: &Path| {
+        let text = if file.exists() { system::read_text(file)? } else { String::new() };
+        let will_undo = saved.is_some_and(|saved| saved.covers(file));
+        Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
+    };
+    let sshds = sshd::files(&lasting)?.into_iter();
+    let forcing =
+        sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
+    let loads_module = |file: &PathBuf| {
+        let text = lasting(file).unwrap_or_default();
+        text.lines().filter_map(pam::Rule::parse).any(|rule| rule.runs(pam::MODULE))
+    };
+    match forcing.chain(pam_files(&lasting).filter(loads_module)).next() {
+        Some(file) => fail!(
+            "{} still uses gpuguard, and logins would fail without it; take that line out first",
+            file.display()
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Each service's file, and those that it includes. A name with a dot is taken for a backup.
+fn pam_files(read: &dyn Fn(&Path) -> Result<String>) -> impl Iterator<Item = PathBuf> {
+    let entries = std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten();
+    let services = entries.map(|entry| entry.path()).filter(|file| file.extension().is_none());
+    services.flat_map(move |service| {
+        let stack = pam::stack(&service.to_string_lossy(), read).unwrap_or_default();
+        stack.into_iter().map(|found| found.file).chain([service])
+    })
+}
