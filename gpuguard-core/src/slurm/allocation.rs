@@ -62,7 +62,8 @@ impl Allocation {
     /// have changed since, so that the job's IDX now stand for cards that it never had.
     pub fn improves_on(&self, earlier: &[Gpu]) -> bool {
         let is_kept = |old: &Gpu| {
-            self.gpus.iter().any(|gpu| gpu.idx == old.idx && gpu.devices == old.devices)
+            let now = self.gpus.iter().find(|gpu| gpu.idx == old.idx);
+            now.is_some_and(|gpu| old.devices.iter().all(|file| gpu.devices.contains(file)))
         };
         earlier.iter().all(is_kept) && (self.shortfall.is_none() || self.gpus.len() > earlier.len())
     }
@@ -136,6 +137,11 @@ mod tests {
         assert!(!improves(&[(5, 5)], true));
         assert!(!improves(&[(1, 1), (2, 2)], true) && !improves(&[(1, 1), (2, 2)], false));
         assert!(!improves(&[(1, 2), (5, 6)], false));
+
+        let had_no_file = Gpu::new(Idx(5), Vec::new());
+        assert!(
+            Allocation { gpus: vec![nvidia(5, 5)], shortfall: None }.improves_on(&[had_no_file])
+        );
     }
 
     #[test]
