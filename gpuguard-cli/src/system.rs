@@ -41,9 +41,9 @@ pub fn unit_property(unit: &str, property: &str) -> Result<String> {
     Ok(run("systemctl", &["show", "--value", "-p", property, unit])?.trim().to_owned())
 }
 
-/// False in a chroot or a container, such as a node's image is built in.
+/// False in a chroot or a container, such as a node's image is built in. A chroot may have its host's /run.
 pub fn systemd_is_running() -> bool {
-    Path::new("/run/systemd/system").is_dir()
+    Path::new("/run/systemd/system").is_dir() && run("systemd-detect-virt", &["--chroot"]).is_err()
 }
 
 /// In a chroot systemctl says yes to any `question`, such as `is-active`.

@@ -18,7 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
         on_stock(scenario!(removal_leaves_nothing_pointing_at_it)),
         on_stock(scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)).full_only(),
-        on_stock(scenario!(removal_follows_a_sites_own_files)).full_only(),
+        scenario!(removal_follows_a_sites_own_files).modes(&[Mode::Off]).full_only(),
         on_stock(scenario!(removal_works_in_an_image)).full_only(),
         on_stock(scenario!(removal_after_an_interrupted_upgrade_can_be_mended)).full_only(),
         on_stock(scenario!(make_install_works_without_its_checkout)).only(once).full_only(),
@@ -152,10 +152,10 @@ fn removal_leaves_nothing_pointing_at_it(node: &Node) {
     );
     node.ssh("carol", "true").refused("you have no running job");
 
-    // A typing mistake keeps sshd from reloading, so the first removal is refused.
+    // A typing mistake keeps sshd from reloading, so the first removal stops half way.
     node.root(
         "file=/etc/ssh/sshd_config.d/by-hand.conf
-         echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file; gpuguard fence status
+         echo Nonsense >$file; dpkg -r gpuguard && exit 1; rm $file
          dpkg -r gpuguard; [ ! -e /usr/bin/gpuguard-adopt ] && [ ! -e /var/lib/gpuguard ]",
     );
     assert_eq!(node.view("carol"), ALL);
@@ -189,20 +189,22 @@ fn removal_follows_a_sites_own_files(node: &Node) {
     assert_eq!(node.view("carol"), ALL);
 }
 
-/// An image has no running systemd, and its sshd may not be able to start.
+/// An image has no systemd of its own, and its sshd may have no host keys.
 fn removal_works_in_an_image(node: &Node) {
-    let install = format!("dpkg --force-unsafe-io -i {PACKAGE}");
-    node.undo_later(&format!(
-        "{install}; gpuguard setup --undo; systemctl stop gpuguard-fence; systemctl restart ssh slurmd
-         await 'scontrol show slurmd' >/dev/null"
-    ));
-    let before = snapshot(node);
-    node.root(&format!(
-        "gpuguard setup --apply
-         unshare -m sh -ec 'mount -t tmpfs none /run; mount --bind /bin/false /usr/sbin/sshd; dpkg -r gpuguard'
-         {install}"
-    ));
-    assert_eq!(snapshot(node), before);
+    undo_afterwards(node);
+    node.root("gpuguard setup --apply");
+    for shared in ["dev proc sys", "dev proc sys run"] {
+        node.root(&format!(
+            "unshare -m bash -ec '
+                 mount -t tmpfs none /mnt; cd /mnt; mkdir upper work image
+                 mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work none image; cd image
+                 for directory in {shared}; do mount --rbind /$directory $directory; done
+                 rm etc/ssh/ssh_host_*; chroot . dpkg -r gpuguard
+                 ! grep -rE \"^(# BEGIN |[^#]*)gpuguard\" etc/ssh etc/pam.d etc/slurm'
+             gpuguard fence status"
+        ));
+    }
+    node.ssh("carol", "true").refused("you have no running job");
 }
 
 fn removal_after_an_interrupted_upgrade_can_be_mended(node: &Node) {

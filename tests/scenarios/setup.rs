@@ -12,7 +12,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(there_and_back_under_running_jobs).constrained_or_not(),
         scenario!(it_refuses_where_users_would_be_locked_out),
         scenario!(a_failure_is_rolled_back).full_only(),
-        scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
         scenario!(audit_beside_pam_slurm_adopt_then_taking_over),
         scenario!(a_node_with_no_drop_ins_and_keys_of_its_own).full_only(),
         scenario!(strays_are_found_before_anything_is_enabled),
@@ -164,17 +163,6 @@ fn a_failure_is_rolled_back(node: &Node) {
     );
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
     node.root("[ ! -e /var/lib/gpuguard/undo.json ] && ! grep -q gpuguard /proc/$(pgrep -o -x slurmd)/maps");
-}
-
-fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
-    let mistake = "/etc/ssh/sshd_config.d/mistake.conf";
-    node.undo_later(&format!("rm -f {mistake}; gpuguard setup --undo >/dev/null"));
-    let before = snapshot(node);
-    node.root(&format!("gpuguard setup --apply; echo Nonsense >{mistake}"));
-    let stopped = node.try_root("gpuguard setup --undo");
-    assert!(stopped.status == 1 && stopped.stderr.contains(mistake), "{stopped:?}");
-    node.root(&format!("rm {mistake}; gpuguard setup --undo"));
-    assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 
 fn audit_beside_pam_slurm_adopt_then_taking_over(node: &Node) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use gpuguard_cli::files::{marked, pam, sshd};
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
+use gpuguard_core::store::Store;
 
 use super::undo::Undo;
 use super::{Mode, lock, undo};
@@ -32,10 +33,12 @@ impl PackageHook {
             }
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
-                // The listener may still go by a line that has been taken out of its files.
-                Sshd::reload_if_running()?;
                 if saved.is_some() {
                     return undo(saved);
+                }
+                // Enabled by hand, so the listener may go by a line that its files no longer have.
+                if Store::of_this_node().inventory_path().exists() {
+                    Sshd::reload_if_running()?;
                 }
                 // It may have been raised by hand. In a container there may be no way to tell.
                 fence::set_service(false).unwrap_or_else(|error| system::warn(&error.0));
@@ -61,7 +64,7 @@ fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
     };
     match forcing.chain(pam_files(&lasting).filter(loads_module)).next() {
         Some(file) => fail!(
-            "{} still uses gpuguard, and logins would fail without it; take that line out first",
+            "{} still uses gpuguard, and logins would fail without it; take that line out and reload sshd first",
             file.display()
         ),
         None => Ok(()),
