@@ -8,7 +8,7 @@ use gpuguard_lab::{Mode, Node, Output, PACKAGE, package, repository};
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
 use crate::scenario;
-use crate::setup::{ALL, on_stock, snapshot, undo_afterwards};
+use crate::setup::{ALL, SNAPSHOT, on_stock, snapshot, undo_afterwards};
 
 pub fn all() -> Vec<Scenario> {
     let once = |cell: gpuguard_lab::Cell| cell.name == "24.11";
@@ -192,17 +192,21 @@ fn removal_follows_a_sites_own_files(node: &Node) {
 /// An image has no systemd of its own, and its sshd may have no host keys.
 fn removal_works_in_an_image(node: &Node) {
     undo_afterwards(node);
+    let before = snapshot(node);
     node.root("gpuguard setup --apply");
     for shared in ["dev proc sys", "dev proc sys run"] {
-        node.root(&format!(
+        let image = node.root(&format!(
             "unshare -m bash -ec '
                  mount -t tmpfs none /mnt; cd /mnt; mkdir upper work image
                  mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work none image; cd image
                  for directory in {shared}; do mount --rbind /$directory $directory; done
-                 rm etc/ssh/ssh_host_*; chroot . dpkg -r gpuguard
-                 ! grep -rE \"^(# BEGIN |[^#]*)gpuguard\" etc/ssh etc/pam.d etc/slurm'
-             gpuguard fence status"
+                 mv etc/ssh/ssh_host_* /mnt; chroot . dpkg -r gpuguard >&2
+                 grep -rE \"^(# BEGIN |[^#]*)gpuguard\" etc/ssh etc/pam.d etc/slurm && exit 1
+                 mv /mnt/ssh_host_* etc/ssh; dpkg --root=$PWD --force-unsafe-io -i {PACKAGE} >&2
+                 chroot . bash <&3' 3<<'SNAPSHOT'\n{SNAPSHOT}\nSNAPSHOT
+             gpuguard fence status >&2"
         ));
+        assert_eq!(image, before, "with {shared} shared");
     }
     node.ssh("carol", "true").refused("you have no running job");
 }

@@ -12,6 +12,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(there_and_back_under_running_jobs).constrained_or_not(),
         scenario!(it_refuses_where_users_would_be_locked_out),
         scenario!(a_failure_is_rolled_back).full_only(),
+        scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
         scenario!(audit_beside_pam_slurm_adopt_then_taking_over),
         scenario!(a_node_with_no_drop_ins_and_keys_of_its_own).full_only(),
         scenario!(strays_are_found_before_anything_is_enabled),
@@ -34,11 +35,11 @@ pub fn stock(_: Cell) -> Cluster {
 pub const ALL: &str = "0,1,2,3,4,5,6,7 cuda=unset";
 
 /// Each name, mode, owner and content that setup might touch.
+pub const SNAPSHOT: &str = "cd /etc; set -- ssh pam.d slurm systemd $(ls -d gpuguard 2>/dev/null)
+     find \"$@\" /usr/bin/gpuguard-adopt -printf '%p %m %u %l\\n' | sort; find \"$@\" -type f -print0 | sort -z | xargs -0 md5sum";
+
 pub fn snapshot(node: &Node) -> String {
-    node.root(
-        "cd /etc; set -- ssh pam.d slurm systemd $(ls -d gpuguard 2>/dev/null)
-         find \"$@\" /usr/bin/gpuguard-adopt -printf '%p %m %u %l\\n' | sort; find \"$@\" -type f -print0 | sort -z | xargs -0 md5sum",
-    )
+    node.root(SNAPSHOT)
 }
 
 /// Leaves the node to the next scenario as it found it.
@@ -163,6 +164,17 @@ fn a_failure_is_rolled_back(node: &Node) {
     );
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
     node.root("[ ! -e /var/lib/gpuguard/undo.json ] && ! grep -q gpuguard /proc/$(pgrep -o -x slurmd)/maps");
+}
+
+fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
+    let mistake = "/etc/ssh/sshd_config.d/mistake.conf";
+    node.undo_later(&format!("rm -f {mistake}; gpuguard setup --undo >/dev/null"));
+    let before = snapshot(node);
+    node.root(&format!("gpuguard setup --apply; echo Nonsense >{mistake}"));
+    let stopped = node.try_root("gpuguard setup --undo");
+    assert!(stopped.status == 1 && stopped.stderr.contains(mistake), "{stopped:?}");
+    node.root(&format!("rm {mistake}; gpuguard setup --undo"));
+    assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 
 fn audit_beside_pam_slurm_adopt_then_taking_over(node: &Node) {
