@@ -61,9 +61,9 @@ fn routes(node: &Node, user: &str) -> String {
 fn assert_routes(node: &Node, user: &str, expected: &str) {
     let names = ["at", "bashrc", "console", "cron", "lingering", "moved", "scope", "service"];
     // On v1 systemd takes whatever it moves into the fenced user.slice, as docs/fence.md says.
-    let through = |route| {
-        if node.cell().v1 && ["moved", "scope"].contains(&route) { "none" } else { expected }
-    };
+    // Root's own manager makes a scope without the system's help, and leaves the devices cgroup alone.
+    let is_moved = |route| route == "moved" || (route == "scope" && user != "root");
+    let through = |route| if node.cell().v1 && is_moved(route) { "none" } else { expected };
     assert_eq!(
         routes(node, user),
         names.map(|route| format!("{route}={}", through(route))).join("\n"),
