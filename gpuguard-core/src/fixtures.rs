@@ -39,3 +39,10 @@ pub fn job(id: u32, started_ms: u64, gpus: &[u32]) -> JobRecord {
         unfiltered: false,
     }
 }
+
+/// Writes a file of a stand-in file system.
+pub fn put(root: &std::path::Path, path: &str, text: &str) {
+    let path = root.join(path);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(path, text).unwrap();
+}

@@ -210,6 +210,7 @@ fn mig(_: Cell) -> Cluster {
             printf 'gpu0/gi%s/access %s0\\ngpu0/gi%s/ci0/access %s1\\n' $gi $gi $gi $gi >>/proc/driver/nvidia-caps/mig-minors
             node /dev/nvidia-caps/nvidia-cap${gi}0=240:${gi}0 /dev/nvidia-caps/nvidia-cap${gi}1=240:${gi}1
         done
+        echo gpu0/gi4/access 40 >>/proc/driver/nvidia-caps/mig-minors
         node /dev/nvidia-caps/nvidia-cap1=240:1";
     cluster("gpu:a100_3g.40gb:1,gpu:a100_1g.10gb:2", "AutoDetect=nvml\n", machine)
 }
@@ -226,6 +227,11 @@ fn mig_instances_get_their_own_caps(node: &Node) {
             ),
         ],
     );
+
+    // The file of an instance that is made while the job runs.
+    node.undo_later("rm /dev/nvidia-caps/nvidia-cap40");
+    assert!(node.root("node /dev/nvidia-caps/nvidia-cap40=240:40; gpus").contains("cap40"));
+    assert_eq!(node.view("alice"), "0,cap20,cap21 cuda=MIG-2");
 }
 
 fn shared(name: &str, each: u32) -> Cluster {

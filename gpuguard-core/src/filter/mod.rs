@@ -35,6 +35,7 @@ impl Range {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Filter {
     denied: Vec<Range>,
+    caps_major: Option<u32>,
 }
 
 impl Filter {
@@ -69,7 +70,7 @@ impl Filter {
                 denied.push(Range { major, first: minor, last: minor, whole_major: false });
             }
         }
-        Self { denied }
+        Self { denied, caps_major }
     }
 
     /// The same filter with the devices of `gpus` left open.

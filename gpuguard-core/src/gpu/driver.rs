@@ -89,6 +89,33 @@ impl Drivers<'_> {
         devices.lines().find_map(|line| line.strip_suffix(" nvidia-caps")?.trim().parse().ok())
     }
 
+    /// The minors of `major` that are, or can become, capability files of this machine and its cards.
+    /// `None` unless the driver's tables can be read whole.
+    pub fn nvidia_caps_minors(&self, major: u32) -> Option<BTreeSet<u32>> {
+        let files: Vec<DeviceNumber> = self.device_files().iter().map(|file| file.number).collect();
+        let minors_of = |major: u32| {
+            files.iter().filter(move |file| file.major == major).map(|file| file.minor)
+        };
+        let cards = self.nvidia_cards().into_iter().map(|card| card.minor);
+        let cards: BTreeSet<u32> = cards.chain(minors_of(NVIDIA_MAJOR)).collect();
+
+        let mut minors: BTreeSet<u32> = minors_of(major).collect();
+        let mut lists_cards = false;
+        for table in self.entries("proc/driver/nvidia-caps") {
+            // `gpu2/gi1/access 282` belongs to the card with minor 2, and `config 1` to no card.
+            for line in read_trimmed(&table)?.lines() {
+                let (name, minor) = line.split_once(' ')?;
+                let card = name.strip_prefix("gpu").and_then(|rest| rest.split_once('/'));
+                let card = card.and_then(|(card, _)| card.parse().ok());
+                lists_cards |= card.is_some();
+                if card.is_none_or(|card| cards.contains(&card)) {
+                    minors.insert(minor.parse().ok()?);
+                }
+            }
+        }
+        lists_cards.then_some(minors)
+    }
+
     /// The character devices in the places where GPU drivers put theirs, shared nodes included.
     pub fn device_files(&self) -> Vec<Device> {
         let is_nvidia =
@@ -162,18 +189,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::fixtures::{device, nvidia};
+    use crate::fixtures::{device, nvidia, put};
 
     fn information(minor: u32, pci: &str, uuid: &str) -> String {
         format!(
             "Model: \t\t NVIDIA H100\nIRQ:   \t\t 9\nGPU UUID: \t {uuid}\nBus Location: \t {pci}\nDevice Minor: \t {minor}\n"
         )
-    }
-
-    fn put(root: &Path, path: &str, text: &str) {
-        let path = root.join(path);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, text).unwrap();
     }
 
     fn put_drm(root: &Path, name: &str, number: &str, pci: &str, vendor: &str) {
