@@ -8,11 +8,18 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     let slow_prolog = |_| Cluster::holding_in("prolog");
     vec![
-        scenario!(a_login_can_name_its_job).constrained_or_not(),
-        scenario!(a_standing_choice_ends_with_its_job).modes(&[Mode::Pam, Mode::ForceCommand]),
-        scenario!(one_line_tells_of_a_choice_and_of_servers).both_modes(),
-        scenario!(a_login_waits_for_a_job_that_is_starting).both_modes().on(slow_prolog),
-        scenario!(the_caller_is_asked_for_as_the_user_and_not_waited_on).modes(&[Mode::Pam]),
+        scenario!(a_login_can_name_its_job).quick_on_v2().constrained_or_not(),
+        scenario!(a_standing_choice_ends_with_its_job)
+            .quick_on_v1()
+            .modes(&[Mode::Pam, Mode::ForceCommand]),
+        scenario!(one_line_tells_of_a_choice_and_of_servers).quick_on_v2().both_modes(),
+        scenario!(a_login_waits_for_a_job_that_is_starting)
+            .quick_on_v1()
+            .both_modes()
+            .on(slow_prolog),
+        scenario!(the_caller_is_asked_for_as_the_user_and_not_waited_on)
+            .quick_on_v1()
+            .modes(&[Mode::Pam]),
         scenario!(ssh_from_a_job_stays_in_that_job).two_nodes().on(crate::layouts::two_nodes),
     ]
 }

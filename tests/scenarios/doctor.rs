@@ -10,8 +10,8 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(it_proves_what_logins_reach).both_modes().constrained(),
-        scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).constrained(),
-        scenario!(a_process_called_slurmd_is_not_believed).constrained(),
+        scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).quick_on_v1().constrained(),
+        scenario!(a_process_called_slurmd_is_not_believed).quick_on_v1().constrained(),
         scenario!(its_advice_keeps_refusals_from_shutting_root_out)
             .constrained()
             .only(|cell| cell.release != "22.05"),

@@ -10,10 +10,10 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     let slow_epilog = |_| Cluster::holding_in("epilog");
     vec![
-        scenario!(a_frozen_stepd).both_modes(),
+        scenario!(a_frozen_stepd).quick_on_v2().both_modes(),
         scenario!(a_killed_stepd).both_modes(),
         scenario!(a_full_run).full_only().both_modes(),
-        scenario!(a_truncated_record_or_a_later_format).both_modes(),
+        scenario!(a_truncated_record_or_a_later_format).quick_on_v1().both_modes(),
         scenario!(a_failed_move_or_a_missing_filter).both_modes(),
         scenario!(a_suspended_job_and_a_stopped_slurmd).full_only().both_modes(),
         scenario!(a_login_during_the_epilog).both_modes().on(slow_epilog).full_only(),

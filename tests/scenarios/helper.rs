@@ -8,11 +8,11 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(an_odd_caller_gets_her_own_job_or_nothing).helper_alone(),
+        scenario!(an_odd_caller_gets_her_own_job_or_nothing).quick_on_v2().helper_alone(),
         scenario!(a_stopped_helper_holds_nothing_up).full_only().helper_alone(),
         scenario!(a_process_of_a_step_stays_in_it).helper_alone(),
-        scenario!(links_and_wrong_owners_are_refused).helper_alone(),
-        scenario!(a_job_name_stays_text).both_modes(),
+        scenario!(links_and_wrong_owners_are_refused).quick_on_v1().helper_alone(),
+        scenario!(a_job_name_stays_text).quick_on_v1().both_modes(),
     ]
 }
 

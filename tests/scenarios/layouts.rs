@@ -10,19 +10,19 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     let has_nvml = |cell: Cell| cell.suite != "forky";
     let layouts = [
-        scenario!(gres_conf_as_people_write_it).on(untidy),
+        scenario!(gres_conf_as_people_write_it).quick_on_v1().on(untidy),
         scenario!(a_configless_node_with_another_name).full_only().on(configless),
         scenario!(autodetect_nvml_follows_pci_order).on(|_| detected("nvml")).only(has_nvml),
         scenario!(autodetect_nvidia_follows_minor_order)
             .full_only()
             .on(|_| detected("nvidia"))
             .only(|cell| cell.at_least("24.11")),
-        scenario!(a_job_with_two_types_gets_both).on(two_types),
+        scenario!(a_job_with_two_types_gets_both).quick_on_v2().on(two_types),
         scenario!(a_forged_name_or_a_failed_source_gives_fewer).full_only().on(two_types),
         scenario!(mig_instances_get_their_own_caps).on(mig).only(has_nvml),
         scenario!(shards_share_a_card).full_only().on(|_| shared("shard", 4)),
         scenario!(mps_shares_a_card).on(|_| shared("mps", 100)).full_only(),
-        scenario!(amd_gets_its_render_node_and_one_variable).on(amd),
+        scenario!(amd_gets_its_render_node_and_one_variable).quick_on_v1().on(amd),
         scenario!(a_job_that_got_no_gpu_has_it_after_a_restart).full_only().on(amd),
         scenario!(run_in_job_has_no_prolog).on(run_in_job).only(|cell| cell.at_least("24.05")),
         scenario!(each_part_of_a_heterogeneous_job_has_its_own).two_nodes().on(two_nodes),

@@ -15,7 +15,7 @@ pub fn all() -> Vec<Scenario> {
             .on(all_namespaces)
             .only(|cell| cell.at_least("25.11")),
         scenario!(slurms_x11_display_is_passed_on).full_only().both_modes().on(private_tmp),
-        scenario!(logging_out_leaves_the_jobs_shared_memory).both_modes(),
+        scenario!(logging_out_leaves_the_jobs_shared_memory).quick_on_v2().both_modes(),
     ]
 }
 

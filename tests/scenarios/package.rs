@@ -14,9 +14,9 @@ pub fn all() -> Vec<Scenario> {
     let once = |cell: gpuguard_lab::Cell| cell.name == "24.11";
     vec![
         scenario!(both_hold_the_same_files_for_glibc_2_28).only(once),
-        scenario!(an_upgrade_loses_nothing).modes(&[Mode::Pam, Mode::ForceCommand]),
+        scenario!(an_upgrade_loses_nothing).quick_on_v1().modes(&[Mode::Pam, Mode::ForceCommand]),
         scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
-        on_stock(scenario!(removal_leaves_nothing_pointing_at_it)),
+        on_stock(scenario!(removal_leaves_nothing_pointing_at_it).quick_on_v1()),
         on_stock(scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)).full_only(),
         scenario!(removal_follows_a_sites_own_files).modes(&[Mode::Off]).full_only(),
         on_stock(scenario!(removal_works_in_an_image)).full_only(),

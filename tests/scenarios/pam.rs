@@ -7,11 +7,13 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(a_user_with_no_job_runs_nothing).both_modes(),
+        scenario!(a_user_with_no_job_runs_nothing).quick_on_v1().both_modes(),
         scenario!(the_whole_connection_is_adopted_beside_pam_systemd).modes(&[Mode::Pam]),
-        scenario!(keyboard_interactive_logins_are_adopted).modes(&[Mode::Pam, Mode::ForceCommand]),
-        scenario!(pam_slurm_adopts_options_are_honoured_or_named).modes(&[Mode::Pam]),
-        scenario!(administrators_get_in_when_gpuguard_is_broken).both_modes(),
+        scenario!(keyboard_interactive_logins_are_adopted)
+            .quick_on_v2()
+            .modes(&[Mode::Pam, Mode::ForceCommand]),
+        scenario!(pam_slurm_adopts_options_are_honoured_or_named).quick_on_v1().modes(&[Mode::Pam]),
+        scenario!(administrators_get_in_when_gpuguard_is_broken).quick_on_v1().both_modes(),
     ]
 }
 

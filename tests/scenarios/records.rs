@@ -8,10 +8,10 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(a_record_is_roots_and_only_its_owner_reads_it),
-        scenario!(concurrent_steps_come_and_go),
+        scenario!(a_record_is_roots_and_only_its_owner_reads_it).quick_on_v2(),
+        scenario!(concurrent_steps_come_and_go).quick_on_v1(),
         scenario!(each_array_task_has_its_own).full_only(),
-        scenario!(an_allocation_with_no_step_has_one),
+        scenario!(an_allocation_with_no_step_has_one).quick_on_v1(),
         scenario!(a_slurmd_restart_keeps_them).full_only(),
         scenario!(learning_the_gpus_keeps_slurmds_own_limits)
             .only(|cell| cell.at_least("24.11"))

@@ -21,7 +21,7 @@ pub struct Scenario {
     constrain_devices: &'static [bool],
     cluster: fn(Cell) -> Cluster,
     applies: fn(Cell) -> bool,
-    is_quick: bool,
+    is_quick: fn(Cell) -> bool,
     needs_two_nodes: bool,
 }
 
@@ -43,7 +43,7 @@ impl Scenario {
             constrain_devices: &[false],
             cluster: |_| Cluster::default(),
             applies: |_| true,
-            is_quick: true,
+            is_quick: |_| true,
             needs_two_nodes: false,
         }
     }
@@ -78,7 +78,17 @@ impl Scenario {
     }
 
     pub fn full_only(self) -> Self {
-        Self { is_quick: false, ..self }
+        Self { is_quick: |_| false, ..self }
+    }
+
+    /// For what hardly depends on the cgroups. The two quick cells run side by side, so these
+    /// scenarios are dealt out between them by length.
+    pub fn quick_on_v1(self) -> Self {
+        Self { is_quick: |cell| cell.v1, ..self }
+    }
+
+    pub fn quick_on_v2(self) -> Self {
+        Self { is_quick: |cell| !cell.v1, ..self }
     }
 
     pub fn two_nodes(self) -> Self {
@@ -181,7 +191,10 @@ fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) 
                 );
                 let is_wanted = match options.filters.is_empty() {
                     // A pair of nodes has the machine to itself, so the quick run boots only one.
-                    true => options.full || scenario.is_quick && (!two_nodes || cell == CELLS[0]),
+                    true => {
+                        options.full
+                            || (scenario.is_quick)(cell) && (!two_nodes || cell == CELLS[0])
+                    }
                     false => options.filters.iter().any(|filter| label.contains(filter)),
                 };
                 let setup = Setup {

@@ -9,13 +9,13 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     let mut all = [
-        scenario!(there_and_back_under_running_jobs).constrained_or_not(),
-        scenario!(it_refuses_where_users_would_be_locked_out),
+        scenario!(there_and_back_under_running_jobs).quick_on_v2().constrained_or_not(),
+        scenario!(it_refuses_where_users_would_be_locked_out).quick_on_v1(),
         scenario!(a_failure_is_rolled_back).full_only(),
         scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
-        scenario!(audit_beside_pam_slurm_adopt_then_taking_over),
+        scenario!(audit_beside_pam_slurm_adopt_then_taking_over).quick_on_v1(),
         scenario!(a_node_with_no_drop_ins_and_keys_of_its_own).full_only(),
-        scenario!(strays_are_found_before_anything_is_enabled),
+        scenario!(strays_are_found_before_anything_is_enabled).quick_on_v1(),
     ]
     .map(on_stock)
     .to_vec();

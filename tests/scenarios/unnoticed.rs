@@ -7,7 +7,7 @@ use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    vec![scenario!(each_mode_looks_like_plain_sshd).modes(&[Mode::Off])]
+    vec![scenario!(each_mode_looks_like_plain_sshd).quick_on_v2().modes(&[Mode::Off])]
 }
 
 /// Each shell's start-up files, the first of which it reads for any command from sshd.

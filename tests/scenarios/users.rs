@@ -16,7 +16,7 @@ pub fn all() -> Vec<Scenario> {
         ..Default::default()
     };
     vec![
-        scenario!(status_shows_jobs_gpus_and_logins).both_modes().on(described),
+        scenario!(status_shows_jobs_gpus_and_logins).quick_on_v2().both_modes().on(described),
         scenario!(a_host_block_follows_its_job).two_nodes().on(crate::layouts::two_nodes),
     ]
 }
