@@ -82,7 +82,7 @@ mod tests {
 
     const CAPS_MAJOR: u32 = 240;
 
-    /// The driver's tables, which always have 135 files for each of 32 cards, and one card: minor 1.
+    /// The driver's tables, which always have 135 files for each of 32 cards, and two cards.
     fn put_driver(root: &Path) {
         let mut names = vec!["config".to_owned(), "monitor".to_owned()];
         for (card, instance) in (0..32).flat_map(|card| (0..15).map(move |gi| (card, gi))) {
@@ -93,7 +93,8 @@ mod tests {
         put(root, "proc/driver/nvidia-caps/mig-minors", &lines.collect::<String>());
         put(root, "proc/driver/nvidia-caps/nvlink-minors", "fabric-mgmt 0\n");
         put(root, "proc/driver/nvidia-caps/sys-minors", "fabric-imex-mgmt 4323\n");
-        put(root, "proc/driver/nvidia/gpus/a/information", "Bus Location: a\nDevice Minor: 1\n");
+        put(root, "proc/driver/nvidia/gpus/a/information", "");
+        put(root, "proc/driver/nvidia/gpus/b/information", "");
     }
 
     fn denied_caps(root: &Path, narrow: impl Fn(Filter) -> Filter) -> Vec<i64> {
@@ -114,7 +115,7 @@ mod tests {
     fn single_rules_cover_the_capabilities_of_this_machines_cards() {
         let root = tempfile::tempdir().unwrap();
         put_driver(root.path());
-        let mut expected: Vec<i64> = (0..=2).chain(138..=272).chain([4323]).collect();
+        let mut expected: Vec<i64> = (0..=272).chain([4323]).collect();
         assert_eq!(denied_caps(root.path(), Filter::reopenable), expected);
         expected.retain(|minor| ![147, 148].contains(minor));
         assert_eq!(denied_caps(root.path(), for_an_instance), expected);
@@ -122,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn without_whole_tables_every_capability_gets_a_rule() {
+    fn without_tables_or_cards_every_capability_gets_a_rule() {
         let root = tempfile::tempdir().unwrap();
         let table = "proc/driver/nvidia-caps/mig-minors";
         for damage in [None, Some(""), Some("config\n"), Some("config 1\ngpu1/gi0/access x\n")] {
@@ -133,5 +134,8 @@ mod tests {
             }
             assert_eq!(denied_caps(root.path(), for_an_instance).len(), 8190, "{damage:?}");
         }
+        put_driver(root.path());
+        std::fs::remove_dir_all(root.path().join("proc/driver/nvidia")).unwrap();
+        assert_eq!(denied_caps(root.path(), for_an_instance).len(), 8190);
     }
 }

@@ -90,30 +90,31 @@ impl Drivers<'_> {
     }
 
     /// The minors of `major` that are, or can become, capability files of this machine and its cards.
-    /// `None` unless the driver's tables can be read whole.
+    /// `None` if the driver's tables are missing or malformed, or if no card is found.
     pub fn nvidia_caps_minors(&self, major: u32) -> Option<BTreeSet<u32>> {
         let files: Vec<DeviceNumber> = self.device_files().iter().map(|file| file.number).collect();
         let minors_of = |major: u32| {
             files.iter().filter(move |file| file.major == major).map(|file| file.minor)
         };
-        let cards = self.nvidia_cards().into_iter().map(|card| card.minor);
+        // Cards take the first free minors. Asking each for its own would wake it, and may hang.
+        let cards = self.entries("proc/driver/nvidia/gpus").zip(0..).map(|(_, minor)| minor);
         let cards: BTreeSet<u32> = cards.chain(minors_of(NVIDIA_MAJOR)).collect();
 
         let mut minors: BTreeSet<u32> = minors_of(major).collect();
-        let mut lists_cards = false;
+        let mut found_a_card = false;
         for table in self.entries("proc/driver/nvidia-caps") {
             // `gpu2/gi1/access 282` belongs to the card with minor 2, and `config 1` to no card.
             for line in read_trimmed(&table)?.lines() {
                 let (name, minor) = line.split_once(' ')?;
                 let card = name.strip_prefix("gpu").and_then(|rest| rest.split_once('/'));
                 let card = card.and_then(|(card, _)| card.parse().ok());
-                lists_cards |= card.is_some();
+                found_a_card |= card.is_some_and(|card| cards.contains(&card));
                 if card.is_none_or(|card| cards.contains(&card)) {
                     minors.insert(minor.parse().ok()?);
                 }
             }
         }
-        lists_cards.then_some(minors)
+        found_a_card.then_some(minors)
     }
 
     /// The character devices in the places where GPU drivers put theirs, shared nodes included.
