@@ -95,7 +95,9 @@ job_filters() {
 # Whatever a job or gpuguard has left behind.
 leftovers() {
     find /run/gpuguard/jobs /run/gpuguard/private -mindepth 1 ! -name '*.lock' 2>/dev/null || true
-    find /sys/fs/cgroup -type d \( -name 'job_*' -o -name 'step_*' \) -prune -print 2>/dev/null || true
+    # On v1, Slurm can leave a job's freezer cgroup by itself (docs/testing.md). The steps' below it count.
+    find /sys/fs/cgroup -type d \( -name 'job_*' ! -path '*/freezer/slurm*' -o -name 'step_*' \) \
+        -prune -print 2>/dev/null || true
     job_filters | sed 's/^/a BPF program, id /'
 }
 
