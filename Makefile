@@ -7,7 +7,7 @@ BUILT ?= target/built
 TO = $(DESTDIR)$(PREFIX)
 UNITS = $(TO)/lib/systemd/system
 TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuguard-tools
-SCENARIOS = cargo test --locked -q -p gpuguard-lab --test scenarios --
+SCENARIOS = cargo test --locked -q -p gpuguard-lab --test scenarios -- $(if $(SLURM),--slurm "$(SLURM)")
 SCRIPTS = .ci/run ci/* packaging/deb/p* tests/image/* tests/host/* $(filter-out %.conf,$(wildcard tests/guest/*))
 export PATH := $(PATH):$(TOOLS)/python/bin:$(TOOLS)/deny/bin
 
@@ -22,13 +22,15 @@ install: build install-built
 # Enables nothing. The packages hold exactly these files.
 install-built:
 	install -D -m 755 $(BUILT)/gpuguard $(TO)/bin/gpuguard
-	install -D -m 4755 $(BUILT)/gpuguard-adopt $(TO)/bin/gpuguard-adopt
+	install -D -m $$([ -u $(TO)/bin/gpuguard-adopt ] && echo 4755 || echo 755) $(BUILT)/gpuguard-adopt $(TO)/bin/gpuguard-adopt
 	install -D -m 644 $(BUILT)/libpam_gpuguard.so $(DESTDIR)$(PAM_DIR)/pam_gpuguard.so
 	for release in $(RELEASES); do \
 		install -D -m 644 -t $(TO)/lib/gpuguard/plugins/$$release $(BUILT)/plugins/$$release/spank_gpuguard.so || exit; done
 	ln -sfn /var/lib/gpuguard/spank_gpuguard.so $(TO)/lib/gpuguard/spank_gpuguard.so
 	install -D -m 644 packaging/gpuguard-fence.service $(UNITS)/gpuguard-fence.service
 	install -D -m 644 packaging/slurmd-drop-in.conf $(UNITS)/slurmd.service.d/gpuguard.conf
+	install -D -m 644 packaging/tmpfiles.conf $(TO)/lib/tmpfiles.d/gpuguard.conf
+	install -D -m 644 -t $(TO)/share/selinux/packages packaging/gpuguard.cil
 	sed -i 's|/usr/bin/|$(PREFIX)/bin/|' $(UNITS)/gpuguard-fence.service $(UNITS)/slurmd.service.d/gpuguard.conf
 	for page in man/*; do \
 		gzip -9n <$$page | install -D -m 644 /dev/stdin $(TO)/share/man/man$${page##*.}/$${page##*/}.gz || exit; done
@@ -78,6 +80,7 @@ unit: prerequisites
 	cargo test --locked -q --workspace
 
 # ONLY="part-of-a-name --cell 26.05" narrows either of these.
+# SLURM=/opt/slurm runs them on that build of Slurm instead of Debian's.
 test: lint unit package
 	$(SCENARIOS) $(ONLY)
 

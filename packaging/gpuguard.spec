@@ -41,13 +41,16 @@ fi
 %files
 %defattr(-,root,root,-)
 /usr/bin/gpuguard
-%attr(4755,root,root) /usr/bin/gpuguard-adopt
+# It is setuid only in ForceCommand mode.
+%verify(not mode) /usr/bin/gpuguard-adopt
 /usr/lib/gpuguard
 /usr/lib/systemd/system/gpuguard-fence.service
 /usr/lib/systemd/system/slurmd.service.d/gpuguard.conf
+/usr/lib/tmpfiles.d/gpuguard.conf
 /usr/lib64/security/pam_gpuguard.so
 /usr/share/bash-completion/completions/gpuguard
 /usr/share/doc/gpuguard
 /usr/share/fish/vendor_completions.d/gpuguard.fish
 /usr/share/man/man*/*
+/usr/share/selinux/packages/gpuguard.cil
 /usr/share/zsh/site-functions/_gpuguard

@@ -24,7 +24,7 @@ fn main() -> ExitCode {
     let mut visitor = Visitor { user: format!("uid {}", sys::real_uid()).into(), source: None };
     let outcome = match arguments::parse(std::env::args_os().skip(1)) {
         Ok(Parsed::Run(request)) => privileged::enter(&request, &mut visitor)
-            .and_then(|entered| session::run(&request, entered)),
+            .and_then(|entered| session::run(&request, entered, &visitor)),
         Ok(Parsed::Print(text)) => give_up_root().map(|()| tell(std::io::stdout(), text, 0)),
         Ok(Parsed::HoldAgent { login }) => give_up_root().map(|()| {
             agent::hold_while_in_use(login);

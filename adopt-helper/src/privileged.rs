@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Error};
+use gpuguard_core::error::{Context, Error, if_present};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::ids::{DeviceNumber, Uid};
 use gpuguard_core::login::{
@@ -117,7 +117,7 @@ fn enter_as_root(
             confine(&account, Hints { wanted: Some(job), ..hints }, &settings, false)?
         }
     };
-    place.placement.iter().for_each(|placement| visitor.admitted(placement));
+
     Ok(Entered { account, settings, environment, carried, place, parents_stack_limit })
 }
 
@@ -140,22 +140,28 @@ fn start_clean() -> Result<Environment, Error> {
 
 /// Runs with the user's rights, since the user names these paths.
 fn carry(request: &Request, environment: &Environment) -> Result<Carried, Refusal> {
-    let auth_info = || {
-        let path = environment.get(AUTH_INFO)?;
-        path.as_encoded_bytes()
-            .strip_prefix(AUTH_INFO_PREFIX)
-            .filter(|rest| !rest.contains(&b'/'))?;
-        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-        let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
-        read_at_most(file, MAX_AUTH_INFO_BYTES).ok()
-    };
-    let missing = "sshd did not say how you logged in (ExposeAuthInfo is off, or /tmp is full)";
-    let auth_info = match request {
-        Request::SshLogin => Some(auth_info().ok_or(Refusal::Broken(Error(missing.into())))?),
-        Request::ByHand { .. } => None,
-    };
+    let auth_info = (*request == Request::SshLogin).then(|| auth_info(environment)).transpose()?;
     let agent = environment.get("SSH_AUTH_SOCK").and_then(AgentSocket::hold);
     Ok(Carried { auth_info, agent, directory: std::env::current_dir().ok() })
+}
+
+fn auth_info(environment: &Environment) -> Result<Vec<u8>, Refusal> {
+    let silent = "sshd did not say how you logged in (ExposeAuthInfo is off, or /tmp is full)";
+    let silent = Refusal::Broken(Error(silent.into()));
+    let is_sshds = |path: &&std::ffi::OsStr| {
+        path.as_encoded_bytes()
+            .strip_prefix(AUTH_INFO_PREFIX)
+            .is_some_and(|rest| !rest.contains(&b'/'))
+    };
+    let Some(path) = environment.get(AUTH_INFO).filter(is_sshds) else { return Err(silent) };
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    match if_present(OpenOptions::new().read(true).custom_flags(flags).open(path)) {
+        Ok(Some(file)) => read_at_most(file, MAX_AUTH_INFO_BYTES).map_err(|_| silent),
+        Ok(None) => Err(Refusal::Request(
+            "sshd's note of this connection was deleted from /tmp, so close the shared connection (ssh -O exit) and log in again.".into(),
+        )),
+        Err(_) => Err(silent),
+    }
 }
 
 fn confine(

@@ -12,7 +12,7 @@ use adopt_helper::keys::{self, KeySources, Login};
 use adopt_helper::sftp::{internal_sftp_arguments, is_sftp};
 use gpuguard_core::account::Account;
 use gpuguard_core::error::Error;
-use gpuguard_core::login::Refusal;
+use gpuguard_core::login::{Refusal, Visitor};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::slurm::variables::JOB_ID;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -36,7 +36,7 @@ struct Start {
     runs_user_rc: bool,
 }
 
-pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
+pub fn run(request: &Request, entered: Entered, visitor: &Visitor) -> Result<ExitCode, Refusal> {
     let Entered { account, settings, mut environment, carried, place, parents_stack_limit } =
         entered;
     if place.namespaces.mount {
@@ -59,6 +59,8 @@ pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
             Start { command, shows_motd: false, runs_user_rc: false }
         }
     };
+    // Nothing refuses the login from here on.
+    place.placement.iter().for_each(|placement| visitor.admitted(placement));
     if shows_motd {
         motd::show(&account.home);
     }
@@ -82,7 +84,9 @@ pub fn run(request: &Request, entered: Entered) -> Result<ExitCode, Refusal> {
     } else {
         command.exec()
     };
-    Err(Refusal::Request(format!("cannot run {:?}: {error}.", command.get_program())))
+    let failure = Refusal::Request(format!("cannot run {:?}: {error}.", command.get_program()));
+    let _ = writeln!(std::io::stderr(), "{}", failure.sentence());
+    Ok(ExitCode::FAILURE)
 }
 
 /// A key's own command comes before the client's, as it would without ForceCommand.

@@ -1,14 +1,24 @@
 //! What setup and doctor read of PAM's, sshd's and Slurm's files, and the marks around our edits.
 #![no_main]
 
-use gpuguard_cli::files::{marked, pam, sshd};
+use gpuguard_cli::files::{access, marked, pam, sshd, unit};
+use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::options::Options;
 use gpuguard_core::slurm::site::{Keys, StackLine};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
+    let (settings, stack) = (Settings::default(), pam::lines_of("sshd".as_ref(), text));
+    let door =
+        access::Door { stack: &stack, service: "sshd", settings: &settings, has_helper: false };
+    if let Ok(same) = access::changes(door, door, access::Visitor::WithoutJob) {
+        assert!(same.lost.is_empty() && same.gained.is_empty());
+    }
     let _ = (
         Keys::parse(text),
         StackLine::parse(text),
-        sshd::Directives::parse(text).conflicts_with("x"),
+        sshd::Directives::parse(text).conflicts_with("x", &settings),
+        unit::command(text, &|_| Some(text.into())),
+        Options::parse(text.split(' ').map(Into::into)),
     );
     let _ = pam::Rule::parse(text).map(|rule| rule.longest_jump());
     if marked::without_blocks(text).as_deref() == Some(text) && text.ends_with('\n') {

@@ -4,10 +4,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuguard_core::error::{Context, Result};
+pub use gpuguard_core::slurm::installation::STATE;
 use gpuguard_core::slurm::site::PLUGIN_FILE;
 
 pub const HELPER: &str = "gpuguard-adopt";
-pub const STATE: &str = "/var/lib/gpuguard";
+
 const SETUID: u32 = 0o4000;
 
 pub fn program() -> PathBuf {
@@ -60,6 +61,14 @@ pub fn make_state_directory() -> Result<()> {
         .cannot_at("create", STATE)
 }
 
+pub fn selinux_module() -> PathBuf {
+    under_prefix("share/selinux/packages/gpuguard.cil")
+}
+
 fn library() -> PathBuf {
-    program().ancestors().nth(2).unwrap_or(Path::new("/usr")).join("lib/gpuguard")
+    under_prefix("lib/gpuguard")
+}
+
+fn under_prefix(path: &str) -> PathBuf {
+    program().ancestors().nth(2).unwrap_or(Path::new("/usr")).join(path)
 }

@@ -5,6 +5,7 @@ mod doctor;
 mod fence;
 mod installed;
 mod plugin;
+mod selinux;
 mod setup;
 mod ssh_config;
 mod sshd;

@@ -5,16 +5,20 @@
 use std::path::{Path, PathBuf};
 
 use gpuguard_core::error::{Context, Error, Result, if_present};
-use gpuguard_core::slurm::site::{PLUGIN_FILE, StackLine, release_of};
+use gpuguard_core::slurm::installation::Installation;
+use gpuguard_core::slurm::site::{PLUGIN_FILE, Slurmd, StackLine, release_of};
 
 use crate::{installed, system};
 
+const ON_A_LOGIN_NODE: &str = "srun";
 const MAX_INCLUDE_DEPTH: usize = 8;
 
 pub fn select() -> Result<()> {
     system::require_root()?;
     let link = Path::new(installed::STATE).join(PLUGIN_FILE);
-    let plugin = for_release(&release_of(&slurms_program())?);
+    let program = slurms_program();
+    let plugin = for_release(&release_of(&program)?);
+    record_installation(&program).unwrap_or_else(|error| system::warn(&error.0));
     if plugin.as_ref().ok() == std::fs::read_link(&link).ok().as_ref() {
         return plugin.map(drop);
     }
@@ -28,6 +32,19 @@ pub fn select() -> Result<()> {
     std::os::unix::fs::symlink(plugin, &draft)
         .and_then(|()| std::fs::rename(&draft, &link))
         .cannot_at("create", &link)
+}
+
+/// A slurmd that is about to start records its own, once it knows its configuration.
+fn record_installation(program: &Path) -> Result<()> {
+    installed::make_state_directory()?;
+    if program != Path::new(ON_A_LOGIN_NODE) {
+        return Slurmd::running().map_or(Ok(()), |slurmd| slurmd.installation.record());
+    }
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let srun = std::env::split_paths(&path)
+        .map(|directory| directory.join(program))
+        .find(|file| file.is_absolute() && file.exists());
+    srun.map_or(Ok(()), |srun| Installation::of(&srun, |name| std::env::var(name).ok()).record())
 }
 
 pub fn for_release(release: &str) -> Result<PathBuf> {
@@ -99,5 +116,5 @@ fn slurms_program() -> PathBuf {
     let in_unit = start.split_whitespace().find_map(|word| word.strip_prefix("path="));
     let is_slurmd =
         |path: &&str| path.rsplit('/').next().is_some_and(|name| name.starts_with("slurmd"));
-    in_unit.filter(is_slurmd).unwrap_or("srun").into()
+    in_unit.filter(is_slurmd).unwrap_or(ON_A_LOGIN_NODE).into()
 }

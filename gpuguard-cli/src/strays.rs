@@ -13,7 +13,7 @@ use gpuguard_core::processes::Process;
 use gpuguard_core::settings::Settings;
 use gpuguard_core::slurm::controller::JobReport;
 use gpuguard_core::slurm::extern_step::{job_cgroup, node_and_job, supervisors};
-use gpuguard_core::slurm::site::Slurmd;
+use gpuguard_core::slurm::site::{Site, Slurmd};
 use gpuguard_core::slurm::stepd::Stepd;
 use gpuguard_core::store::Store;
 use serde::Serialize;
@@ -94,9 +94,11 @@ fn find() -> Result<Vec<Stray>> {
     let slurmd = Slurmd::running()?;
     // A slurmd without the plugin has kept no inventory up to date.
     let kept = Store::of_this_node().inventory()?.filter(|_| slurmd.loaded_plugin().is_some());
-    let inventory = kept.map_or_else(|| slurmd.ask_for_inventory(), Ok)?;
+    let inventory = kept.map_or_else(|| Site::of_this_node()?.ask_for_inventory(), Ok)?;
     let (filter, exempt) =
         (Filter::deny_all_gpus(&inventory), Exemptions::resolve(&Settings::load()?));
+    let monitor = filter.mig_monitor();
+    let filter = filter.opening(monitor);
     // The processes come first, so that the job of each is among those found afterwards.
     let suspects: Vec<_> = Process::all()
         .filter(|process| !exempt.uids.contains(&process.uid))
@@ -161,9 +163,11 @@ fn running_jobs(slurmd: &Slurmd, inventory: &Inventory) -> Result<Vec<RunningJob
         else {
             continue;
         };
-        let asked = Stepd::connect(&step, Settings::default().stepd_timeout())
-            .and_then(|mut stepd| Ok((stepd.owner()?, stepd.is_running()?)));
-        let (Ok((owner, true)), Ok(cgroups)) = (asked, Cgroup::all_of(step.pid)) else { continue };
+        let Ok(Some((owner, cgroups))) =
+            Stepd::describe_if_running(&step, Settings::default().stepd_timeout())
+        else {
+            continue;
+        };
         let untracked = "Slurm does not track jobs in cgroups: set ProctrackType=proctrack/cgroup";
         let cgroup = job_cgroup(&cgroups).ok_or(Error(untracked.into()))?;
         let record = Store::of_this_node()

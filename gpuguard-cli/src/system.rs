@@ -32,9 +32,13 @@ pub fn name_of(user: Uid) -> String {
 }
 
 pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
+    run_patiently(program, arguments, PATIENCE)
+}
+
+pub fn run_patiently(program: &str, arguments: &[&str], patience: Duration) -> Result<String> {
     let mut program = Command::new(program);
     program.args(arguments).env("PATH", SYSTEM_PATH);
-    command::output(program, PATIENCE)
+    command::output(program, patience)
 }
 
 pub fn unit_property(unit: &str, property: &str) -> Result<String> {

@@ -1,5 +1,6 @@
 //! Users, and which of them a site exempts.
 
+use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -57,12 +58,14 @@ impl Exemptions {
         exempt
     }
 
-    /// The same verdict for one account, without looking up every other.
+    /// The verdict for one account, without looking up every other. Like sshd and PAM it asks for
+    /// the account's groups too, since a directory may list no members.
     pub fn cover(account: &Account, settings: &Settings) -> bool {
+        let groups = LazyCell::new(|| passwd::groups_of(account).unwrap_or_default());
         account.uid == Uid::ROOT
             || settings.exempt_users.iter().any(|name| account.name == name.as_str())
             || exempt_groups(settings)
-                .any(|(gid, members)| gid == account.gid || members.contains(&account.name))
+                .any(|(gid, members)| members.contains(&account.name) || groups.contains(&gid))
     }
 }
 

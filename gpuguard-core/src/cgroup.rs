@@ -100,6 +100,23 @@ impl Cgroup {
         all
     }
 
+    /// The wanted units of systemd's in this slice. It looks only inside slices, since what lies
+    /// below a service or a scope may be named by a user.
+    pub fn find_units(&self, is_wanted: &dyn Fn(&str) -> bool) -> Vec<Self> {
+        let search = |child: Self| match child.path.file_name().and_then(|name| name.to_str()) {
+            Some(name) if is_wanted(name) => vec![child],
+            Some(name) if name.ends_with(".slice") => child.find_units(is_wanted),
+            _ => Vec::new(),
+        };
+        self.children().into_iter().flat_map(search).collect()
+    }
+
+    pub fn is_called(&self, prefix: &str) -> bool {
+        self.path
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    }
+
     pub fn pids(&self) -> Vec<u32> {
         let text = self.read("cgroup.procs").unwrap_or_default();
         text.lines().filter_map(|line| line.parse().ok()).collect()

@@ -23,6 +23,7 @@ pub struct Settings {
     pub gpu_ids: GpuIds,
     stepd_timeout_seconds: u64,
     start_wait_seconds: u64,
+    caller_wait_seconds: u64,
     pub exempt_users: Vec<String>,
     pub exempt_groups: Vec<String>,
     pub fence_units: Vec<String>,
@@ -58,6 +59,7 @@ impl Default for Settings {
             gpu_ids: GpuIds::Ordinal,
             stepd_timeout_seconds: 5,
             start_wait_seconds: 5,
+            caller_wait_seconds: 1,
             exempt_users: Vec::new(),
             exempt_groups: Vec::new(),
             fence_units: Vec::new(),
@@ -109,10 +111,19 @@ impl Settings {
         if settings.start_wait_seconds > 60 {
             fail!("`start_wait_seconds` must be from 0 to 60");
         }
+        if !(1..=60).contains(&settings.caller_wait_seconds) {
+            fail!("`caller_wait_seconds` must be from 1 to 60");
+        }
         if settings.sftp_server.as_ref().is_some_and(|path| !path.is_absolute()) {
             fail!("`sftp_server` must be an absolute path");
         }
         Ok(settings)
+    }
+
+    /// Whether `text` says who needs no job, be it nobody.
+    pub fn speaks_of_exemptions(text: &str) -> bool {
+        let keys = text.parse::<toml::Table>().unwrap_or_default();
+        keys.keys().any(|key| key.to_lowercase().starts_with("exempt_"))
     }
 
     /// Settings that cannot be read never turn the guard off.
@@ -122,6 +133,10 @@ impl Settings {
 
     pub fn start_wait(&self) -> Duration {
         Duration::from_secs(if self.audit { 0 } else { self.start_wait_seconds })
+    }
+
+    pub fn caller_wait(&self) -> Duration {
+        Duration::from_secs(self.caller_wait_seconds)
     }
 
     pub fn stepd_timeout(&self) -> Duration {
@@ -161,6 +176,7 @@ mod tests {
         assert_eq!(error("no_job = 'admit'\nNO_JOB = 'refuse'"), "`no_job` is set twice");
         assert!(error("stepd_timeout_seconds = 0").contains("from 1 to 60"));
         assert!(error("start_wait_seconds = 61").contains("from 0 to 60"));
+        assert!(error("caller_wait_seconds = 0").contains("from 1 to 60"));
         assert!(error("sftp_server = 'sftp-server'").contains("absolute"));
     }
 

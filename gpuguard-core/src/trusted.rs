@@ -63,10 +63,18 @@ impl TrustedDir {
             None => Ok(None),
             Some(fd) => {
                 let bytes = read_at_most(File::from(fd), max_bytes).cannot_at("read", &path)?;
-                String::from_utf8(bytes).cannot_at("read", &path).map(Some)
+                as_text(bytes).cannot_at("read", &path).map(Some)
             }
         }
     }
+}
+
+pub fn as_text(bytes: Vec<u8>) -> Result<String> {
+    String::from_utf8(bytes).or_else(|error| {
+        let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+        let line = 1 + valid.filter(|&&byte| byte == b'\n').count();
+        fail!("line {line} is in another encoding; save the file as UTF-8")
+    })
 }
 
 /// Reads to the end, or fails as soon as there is more than `max_bytes`.

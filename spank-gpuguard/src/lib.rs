@@ -8,8 +8,7 @@
 
 mod late_watchers;
 mod publisher;
-mod reload;
-mod thread;
+mod slurmd;
 
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,7 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use gpuguard_core::ids::{JobId, Uid};
 use gpuguard_core::slurm::extern_step;
 use gpuguard_core::slurm::recorder::{self, StepClaims};
-use gpuguard_core::slurm::{slurmd, variables};
+use gpuguard_core::slurm::{ending, variables};
 use gpuguard_core::store::Store;
 use slurm_spank::{Context, LogLevel, Plugin, SPANK_PLUGIN, SpankHandle, spank_log};
 use tracing::Level;
@@ -92,7 +91,7 @@ unsafe impl Plugin for Recorder {
                 match spank.job_stepid()? {
                     extern_step::STEP_ID => {
                         late_watchers::let_them_report(SLURM_VERSION);
-                        recorder::job_ended(store, owner, &job)?;
+                        ending::job_ended(store, owner, &job, None)?;
                     }
                     step => recorder::step_ended(store, owner, &job, step)?,
                 }
@@ -104,7 +103,8 @@ unsafe impl Plugin for Recorder {
     fn job_epilog(&mut self, spank: &mut SpankHandle) -> Outcome {
         harmless(|store| {
             let (owner, job) = job_of(spank)?;
-            Ok(recorder::job_ended(store, owner, &job)?)
+            let unique_id = std::env::var("SLURM_JOB_SLUID").ok();
+            Ok(ending::job_ended(store, owner, &job, unique_id.as_deref())?)
         })
     }
 }
@@ -115,10 +115,7 @@ fn start_in_slurmd(store: &Store, spank: &SpankHandle) -> Outcome {
             "the plugin takes no arguments, and ignores {argument:?}; see gpuguard.toml"
         );
     }
-    // Running jobs are recorded even without an inventory: their logins then get no GPU.
-    harmless(|store| Ok(slurmd::refresh_inventory(store)?))?;
-    harmless(|_| Ok(reload::watch(SLURM_VERSION)?))?;
-    Ok(slurmd::catch_up(store)?)
+    slurmd::start(store, SLURM_VERSION)
 }
 
 fn job_of(spank: &SpankHandle) -> Result<(Uid, JobId), Box<dyn Error>> {

@@ -18,6 +18,10 @@ use gpuguard_core::store::Store;
 const PUBLISH_PATIENCE: Duration = Duration::from_secs(15);
 /// How long a job has to start a step, which brings its name, before the controller is asked.
 const NAME_GRACE: Duration = Duration::from_secs(3);
+/// When many jobs start at once, their steps come late. The grace begins anew this often at most.
+const MAX_NAME_GRACES: usize = 20;
+/// How long a job's start waits for a slurmd that has only just loaded its configuration.
+const INVENTORY_PATIENCE: Duration = Duration::from_secs(10);
 /// A wider job would have all its nodes ask at once.
 const MAX_NODES_ASKING_FOR_NAME: u32 = 16;
 
@@ -35,10 +39,11 @@ impl Publisher {
     ) -> Result<Self, Box<dyn Error>> {
         // Under RunInJob no prolog has said so.
         recorder::expect(store, owner, &id);
+        store.wait_while_learning(INVENTORY_PATIENCE);
         let job =
             StartingJob::resolve(store, ExternStep::own()?, owner, Some(nodes), JobReport::fetch);
         let ((go, told_to_go), (tell_done, done)) = (channel(), channel());
-        crate::thread::spawn(move || {
+        gpuguard_core::sys::thread::spawn(move || {
             if told_to_go.recv().is_err() {
                 return;
             }
@@ -46,10 +51,9 @@ impl Publisher {
             let _ = tell_done.send(());
             // Afterwards, so that no job's start waits on the controller for a name.
             if nodes <= MAX_NODES_ASKING_FOR_NAME {
-                std::thread::sleep(NAME_GRACE);
-                if let Err(error) =
-                    recorder::ask_for_missing_name(&Store::of_this_node(), owner, &id)
-                {
+                let store = Store::of_this_node();
+                wait_for_a_lull(&store, owner);
+                if let Err(error) = recorder::ask_for_missing_name(&store, owner, &id) {
                     tracing::debug!("job {id} stays without a name: {error}");
                 }
             }
@@ -61,5 +65,15 @@ impl Publisher {
     pub fn publish(self) -> crate::Outcome {
         self.go.send(())?;
         Ok(self.done.recv_timeout(PUBLISH_PATIENCE).map_err(|_| "the job's record is late")?)
+    }
+}
+
+fn wait_for_a_lull(store: &Store, owner: Uid) {
+    for _ in 0..MAX_NAME_GRACES {
+        let before = store.last_activity(owner);
+        std::thread::sleep(NAME_GRACE);
+        if store.last_activity(owner) == before {
+            return;
+        }
     }
 }

@@ -1,17 +1,20 @@
 //! A login's side: sshd, PAM, the helper and the keys.
 
-use gpuguard_cli::files::pam::{self, Located};
+use gpuguard_cli::files::pam;
 use gpuguard_cli::files::sshd as sshd_files;
-use gpuguard_core::cgroup::Version;
+use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::error::Result;
-use gpuguard_core::login::pam_options::Options;
+
 use gpuguard_core::login::selector;
 use gpuguard_core::settings::Settings;
 
+use gpuguard_core::store::Store;
+
+use super::pam::{examine_account_order, examine_module, examine_session_order};
 use super::{Check, Report, SET_UP};
 use crate::setup::Mode;
 use crate::sshd::Sshd;
-use crate::{installed, system};
+use crate::{installed, selinux, system};
 
 pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
     let sshd = Sshd::ask()?;
@@ -40,13 +43,25 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
             "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList",
         );
     }
-    examine_account_order(report, &stack);
+    for (file, _) in sshd
+        .launch
+        .files(&system::read_text)?
+        .iter()
+        .filter(|(_, its)| its.varies_pam_service(settings))
+    {
+        let message = format!(
+            "a Match in {} gives some users another PAM service, which gpuguard does not guard",
+            file.display()
+        );
+        report.problem(Check::Sshd, message, "take that PAMServiceName out");
+    }
+    examine_account_order(report, &stack, sshd.pam_service(), settings);
     if sshd.user.forces(installed::HELPER) {
         report.mode = Some(Mode::ForceCommand);
         examine_force_command(report, &sshd, settings)?;
     } else if let Some(position) = adopting {
         report.mode = Some(Mode::Pam);
-        examine_session_order(report, &stack, position);
+        examine_session_order(report, &stack, position, settings);
         if installed::helper_is_setuid() {
             report.advice(
                 Check::Helper,
@@ -61,102 +76,9 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn examine_module(report: &mut Report, stack: &[Located], service: &str, settings: &Settings) {
-    if !installed::pam_module_exists(pam::MODULE) {
-        report.problem(
-            Check::Pam,
-            format!("{} is not among PAM's modules", pam::MODULE),
-            "reinstall gpuguard",
-        );
-    }
-    for Located { file, rule } in stack.iter().filter(|line| line.rule.runs(pam::MODULE)) {
-        let fix = format!("mend the line in {}", file.display());
-        match Options::parse(&rule.arguments) {
-            Err(why) => report.problem(Check::Pam, why, fix),
-            Ok(options) if !options.applies_to(service) => {
-                report.problem(
-                    Check::Pam,
-                    format!("our {} line does not apply to the service {service}", rule.kind),
-                    fix,
-                );
-            }
-            Ok(_) => {}
-        }
-    }
-    if !settings.audit
-        && Version::of_this_node() == Version::V1
-        && !stack.iter().any(|line| line.rule.is_fence_line())
-    {
-        report.advice(
-            Check::Pam,
-            "without our `fence` line, root's ssh sessions reach no GPU on cgroup v1",
-            SET_UP,
-        );
-    }
-}
-
-fn examine_account_order(report: &mut Report, stack: &[Located]) {
-    let lines = || stack.iter().filter(|line| line.rule.kind == "account");
-    let is_ours = |line: &Located| line.rule.runs(pam::MODULE) && line.rule.is_binding();
-    if let Some(peer) = lines().find(|line| line.rule.runs(pam::PEER)) {
-        report.problem(
-            Check::Pam,
-            format!(
-                "pam_slurm_adopt in {} moves logins too, perhaps to another job",
-                peer.file.display()
-            ),
-            SET_UP,
-        );
-    }
-    if !lines().any(is_ours) {
-        report.problem(
-            Check::Pam,
-            "no required account line of ours refuses users who have no job",
-            SET_UP,
-        );
-    } else if let Some(early) =
-        lines().take_while(|line| !is_ours(line)).find(|line| line.rule.can_end_the_stack())
-    {
-        let message = format!(
-            "{} in {} can admit users before our account line runs",
-            early.rule.module,
-            early.file.display()
-        );
-        report.problem(Check::Pam, message, "move our lines above it");
-    }
-}
-
-fn examine_session_order(report: &mut Report, stack: &[Located], position: usize) {
-    let (before, from_ours) = stack.split_at(position);
-    if let Some(systemd) = from_ours.iter().find(|line| line.rule.is("session", "pam_systemd.so")) {
-        let message = format!(
-            "pam_systemd in {} runs after our session line, and moves logins out of their jobs",
-            systemd.file.display()
-        );
-        report.problem(Check::Pam, message, "move our session lines to the end");
-    }
-    if let Some(early) =
-        before.iter().find(|line| line.rule.kind == "session" && line.rule.can_end_the_stack())
-    {
-        let message = format!(
-            "{} in {} can end the session stack before our line runs",
-            early.rule.module,
-            early.file.display()
-        );
-        report.problem(Check::Pam, message, "make that line optional");
-    }
-    if from_ours.first().is_some_and(|ours| !ours.rule.is_binding()) {
-        report.problem(
-            Check::Pam,
-            "our session line is not required, so a login that cannot be confined goes on",
-            SET_UP,
-        );
-    }
-}
-
 fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) -> Result<()> {
     let use_pam = "run gpuguard setup --apply --mode pam";
-    for (file, directives) in sshd_files::files(&system::read_text)? {
+    for (file, directives) in sshd.launch.files(&system::read_text)? {
         let is_unread =
             sshd.loaded_at().is_some_and(|loaded| system::modified(&file) > Some(loaded));
         if is_unread && directives.forces(installed::HELPER) {
@@ -166,11 +88,15 @@ fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) 
                 "reload sshd",
             );
         }
-        for keyword in directives.conflicts_with(installed::HELPER) {
+        for keyword in directives.conflicts_with(installed::HELPER, settings) {
             let message = sshd_files::conflict_in(&file, keyword);
             report.problem(Check::Sshd, message, format!("take it out, or {use_pam}"));
         }
     }
+    examine_who_is_forced(report, sshd, settings)?;
+    selinux::keeps_users_from_the_helper()
+        .into_iter()
+        .for_each(|why| report.problem(Check::Selinux, why, use_pam));
     if !sshd.user.is_on("exposeauthinfo") {
         report.problem(
             Check::Sshd,
@@ -214,6 +140,31 @@ fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) 
             "expose_auth_info" => report.advice(Check::Keys, message, key.advice()),
             _ => report.problem(Check::Keys, message, key.advice()),
         }
+    }
+    Ok(())
+}
+
+/// sshd itself is asked about each user who could log in now, whatever its Match lines may say.
+fn examine_who_is_forced(report: &mut Report, sshd: &Sshd, settings: &Settings) -> Result<()> {
+    let owners =
+        Store::of_this_node().owners()?.into_iter().filter_map(|uid| Account::by_uid(uid).ok());
+    for account in owners.filter(|account| !Exemptions::cover(account, settings)) {
+        let name = account.name.to_string_lossy();
+        if !sshd.for_user(&name)?.forces(installed::HELPER) {
+            report.problem(
+                Check::Sshd,
+                format!("{name} has a job, and sshd would not send their logins to the helper"),
+                SET_UP,
+            );
+        }
+    }
+    // To sshd, an account that does not exist is in no group.
+    if !sshd.for_user("gpuguard-no-such-user")?.forces(installed::HELPER) {
+        report.advice(
+            Check::Sshd,
+            "a user whose groups have no names would get in without the helper",
+            SET_UP,
+        );
     }
     Ok(())
 }

@@ -1,20 +1,25 @@
 //! `gpuguard doctor`: the whole chain, as it is running. docs/troubleshooting.md lists the checks.
 
+mod accounts;
 mod logins;
+mod pam;
 mod prove;
 mod slurm;
 
 use std::process::ExitCode;
 
+use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::Result;
 use gpuguard_core::settings::Settings;
 use serde::Serialize;
 
 use crate::setup::Mode;
-use crate::{fence, system};
+use crate::{fence, selinux, system};
 pub use prove::ProbeArguments;
-pub use slurm::{unmet_requirements, unrecorded_jobs};
+pub use slurm::{slurmd_is_delegated, unmet_requirements, unrecorded_jobs};
 
+/// An earlier systemd moves each process back to its unit's v1 cgroups whenever it reloads.
+const FIRST_THAT_LEAVES_PROCESSES: u32 = 247;
 const SET_UP: &str = "run gpuguard setup --apply";
 
 #[derive(clap::Args)]
@@ -99,6 +104,7 @@ pub fn examine() -> Report {
         report.problem(Check::Settings, format!("{error}, so users are refused"), "mend the file");
         Settings::default()
     });
+    accounts::examine(&mut report, &settings);
     slurm::examine(&mut report);
     report.attempt(Check::Sshd, |report| logins::examine(report, &settings));
     if settings.audit {
@@ -109,13 +115,11 @@ pub fn examine() -> Report {
         examine_fence(&mut report);
         examine_logind(&mut report);
     }
-    if std::fs::read("/sys/fs/selinux/enforce").is_ok_and(|state| state.starts_with(b"1")) {
-        let fix = "try a user's login, look for denials with ausearch -m avc, and allow them in a local policy";
-        report.advice(
-            Check::Selinux,
-            "SELinux is enforcing, and gpuguard is untested with it",
-            fix,
-        );
+    if selinux::is_enabled() && !selinux::is_in_force() {
+        let level = if selinux::is_enforcing() { Level::Problem } else { Level::Advice };
+        let message =
+            "gpuguard's SELinux module is not loaded, so while SELinux enforces, users are refused";
+        report.findings.push(Finding::new(Check::Selinux, level, message, SET_UP));
     }
     report
 }
@@ -131,10 +135,23 @@ fn examine_fence(report: &mut Report) {
             fix,
         );
     }
+    if Version::of_this_node() == Version::V1
+        && systemd_release().is_some_and(|release| release < FIRST_THAT_LEAVES_PROCESSES)
+    {
+        report.advice(
+        Check::Fence,
+        "this systemd puts the open sessions of exempt accounts back behind the fence at each daemon-reload",
+        format!("run systemctl reload {} afterwards, or log in again", fence::SERVICE),
+    );
+    }
     if !fence::is_enabled() {
         let fix = format!("run systemctl enable {}", fence::SERVICE);
         report.problem(Check::Fence, "the fence will not be up after a reboot", fix);
     }
+}
+
+fn systemd_release() -> Option<u32> {
+    system::run("systemctl", &["--version"]).ok()?.split_whitespace().nth(1)?.parse().ok()
 }
 
 fn examine_logind(report: &mut Report) {

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use gpuguard_core::account::Account;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::Gpu;
+use gpuguard_core::gpu::{Device, Gpu};
 use gpuguard_core::ids::{JobId, Uid, comma_list};
 use gpuguard_core::login::{Hints, Refusal, choose};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
-use gpuguard_core::sys::process::any_reachable_as;
+use gpuguard_core::sys::passwd;
+use gpuguard_core::sys::process::set_uids;
 use serde::Serialize;
 
 use super::{Check, Report};
@@ -56,18 +57,27 @@ impl ProbeArguments {
             Ok(_) => {}
         }
         let inventory = Store::of_this_node().inventory()?.unwrap_or_default();
-        let mut reached = Files::new();
-        for file in Filter::deny_all_gpus(&inventory).closed_files(&inventory) {
-            if any_reachable_as(&account, &[&file.path]).cannot_at("probe", &file.path)? {
-                reached.insert(file.path);
-            }
-        }
-        system::print_json(&reached)
+        let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory).into_iter();
+        become_user(&account).cannot("act as the job's owner")?;
+        system::print_json(
+            &files.filter(Device::is_reachable).map(|file| file.path).collect::<Files>(),
+        )
     }
+}
+
+/// The probe has one thread, and nothing left to do as root.
+fn become_user(account: &Account) -> std::io::Result<()> {
+    use rustix::thread::{Gid, set_thread_gid, set_thread_groups};
+    set_thread_groups(
+        &passwd::groups_of(account)?.into_iter().map(Gid::from_raw).collect::<Vec<_>>(),
+    )?;
+    set_thread_gid(Gid::from_raw(account.gid))?;
+    set_uids(account.uid, account.uid, account.uid)
 }
 
 pub fn each_job(report: &mut Report) -> Result<()> {
     let store = Store::of_this_node();
+    let inventory = store.inventory()?.unwrap_or_default();
     let program = installed::program().to_string_lossy().into_owned();
     for owner in store.owners()? {
         // Audit mode moves nothing into a job, and has no filter there to prove.
@@ -91,7 +101,10 @@ pub fn each_job(report: &mut Report) -> Result<()> {
             };
             let holds: Files =
                 job.gpus.iter().flat_map(Gpu::all_devices).map(|file| file.path.clone()).collect();
-            if let Some(foreign) = reaches.difference(&holds).next() {
+            let filter = Filter::for_job(&inventory, &job.gpus);
+            let is_foreign =
+                |file: &&PathBuf| Device::at(file).is_none_or(|file| filter.denies(file.number));
+            if let Some(foreign) = reaches.difference(&holds).find(is_foreign) {
                 report.problem(
                     Check::Prove,
                     format!(

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::Result;
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::Device;
@@ -21,7 +22,19 @@ const RESTART: &str = "run systemctl restart slurmd; the jobs keep running";
 /// A health check must not take a job that is just starting for a fault.
 const GRACE_MS: u64 = 5_000;
 
+/// Slurm runs its health check as slurmd starts, and allows it a minute.
+const LEARNING_PATIENCE: Duration = Duration::from_secs(30);
+const MENDS_ITSELF: &str =
+    "see slurmd's log; it keeps trying, and systemctl restart slurmd makes it try at once";
+
+pub fn slurmd_is_delegated() -> Result<bool> {
+    Ok(system::unit_property("slurmd", "DelegateControllers")?
+        .split(' ')
+        .any(|name| name == "devices"))
+}
+
 pub fn examine(report: &mut Report) {
+    Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
     match Site::of_this_node() {
         Ok(site) => {
             report.attempt(Check::Slurm, |report| examine_settings(report, &site));
@@ -89,6 +102,10 @@ pub fn unrecorded_jobs(grace_ms: u64) -> Result<Vec<JobId>> {
 }
 
 fn examine_settings(report: &mut Report, site: &Site) -> Result<()> {
+    if Version::of_this_node() == Version::V1 && !slurmd_is_delegated()? {
+        let message = "slurmd.service lacks Delegate=yes, so a reload of systemd can move jobs out of their devices cgroups";
+        report.problem(Check::Slurm, message, SET_UP);
+    }
     let open_steps = "so the jobs' own steps can open every GPU";
     let loaded = Store::of_this_node().inventory()?.and_then(|inventory| inventory.constrained);
     if loaded == Some(false) || site.settings.is_ok() && !constrains_devices(&site.directory)? {
@@ -176,12 +193,16 @@ fn examine_plugin(report: &mut Report, site: &Site) -> Result<()> {
 fn examine_map(report: &mut Report, site: &Site) -> Result<()> {
     let store = Store::of_this_node();
     let Some(inventory) = store.inventory()? else {
-        let fix = "see what slurmd's log and slurmd -G say, and restart slurmd";
-        report.problem(
-            Check::IdxMap,
-            "slurmd has not reported this node's GPUs, so logins get none",
-            fix,
-        );
+        let (level, message) = match store.is_learning() {
+            true => (
+                Level::Advice,
+                "slurmd is still learning this node's GPUs, and until then logins to new jobs get none",
+            ),
+            false => {
+                (Level::Problem, "slurmd has not reported this node's GPUs, so logins get none")
+            }
+        };
+        report.findings.push(Finding::new(Check::IdxMap, level, message, MENDS_ITSELF));
         return Ok(());
     };
     for gpu in &inventory.gpus {
@@ -223,14 +244,14 @@ fn examine_records(report: &mut Report) -> Result<()> {
         report.problem(
             Check::Records,
             format!("job {job} is running with no usable record, so its owner cannot log in"),
-            RESTART,
+            MENDS_ITSELF,
         );
     }
     let store = Store::of_this_node();
     for owner in store.owners()? {
         for record in store.jobs_of(owner)? {
             match record {
-                Err(error) => report.advice(Check::Records, error.0, RESTART),
+                Err(error) => report.advice(Check::Records, error.0, MENDS_ITSELF),
                 Ok(job) if stepd::is_gone(&job.supervisor) => {
                     let message = format!(
                         "the record of job {} is stale, since its slurmstepd has gone",
@@ -239,14 +260,14 @@ fn examine_records(report: &mut Report) -> Result<()> {
                     report.advice(
                         Check::Records,
                         message,
-                        "cancel the job if Slurm still lists it, else restart slurmd",
+                        "cancel the job if Slurm still lists it",
                     );
                 }
                 Ok(job) => job.shortfall.iter().for_each(|why| {
                     report.advice(
                         Check::Records,
                         format!("logins to job {} may get too few GPUs, because {why}", job.id),
-                        RESTART,
+                        MENDS_ITSELF,
                     );
                 }),
             }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
+use gpuguard_core::settings::Settings;
 
 pub const MODULE: &str = "pam_gpuguard.so";
 pub const PEER: &str = "pam_slurm_adopt.so";
@@ -23,9 +24,19 @@ pub struct Rule {
     pub arguments: Vec<String>,
 }
 
+#[derive(Debug, Clone)]
 pub struct Located {
     pub file: PathBuf,
+    pub line: usize,
+    /// How many substacks deep it is. A substack's own line comes before those in it.
+    pub level: usize,
     pub rule: Rule,
+}
+
+impl std::fmt::Display for Located {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} line {} ({})", self.file.display(), self.line, self.rule.module)
+    }
 }
 
 impl Rule {
@@ -80,6 +91,47 @@ impl Rule {
             .into()
     }
 
+    /// The last value that it gives an option of pam_slurm_adopt's or ours, in lower case.
+    pub fn option(&self, name: &str) -> Option<String> {
+        let value = |word: &String| {
+            Some(word.to_lowercase().strip_prefix(name)?.strip_prefix('=')?.to_owned())
+        };
+        self.arguments.iter().rev().find_map(value)
+    }
+
+    pub fn ignores_no_job(&self) -> bool {
+        self.option("action_no_jobs").as_deref() == Some("ignore")
+    }
+
+    /// Whether it is a line of pam_slurm_adopt's that acts in `service`.
+    pub fn is_peer_in(&self, service: &str) -> bool {
+        self.is("account", PEER)
+            && ["*", service].contains(&self.option("service").as_deref().unwrap_or("sshd"))
+    }
+
+    /// Whether it is a pam_succeed_if test that only root and the exempt accounts can pass.
+    pub fn passes_only_the_exempt(&self, settings: &Settings) -> bool {
+        let words = self
+            .arguments
+            .iter()
+            .map(String::as_str)
+            .filter(|word| !word.starts_with("quiet") && *word != "debug");
+        let test = words.collect::<Vec<_>>().join(" ");
+        let all_among = |names: &str, exempt: &[String]| {
+            names
+                .trim_matches(['[', ']'])
+                .split(':')
+                .all(|name| name == "root" || exempt.iter().any(|its| its == name))
+        };
+        self.runs("pam_succeed_if.so")
+            && match test.splitn(3, ' ').collect::<Vec<_>>()[..] {
+                ["uid", "eq" | "=", "0"] => true,
+                ["user", "in" | "=", names] => all_among(names, &settings.exempt_users),
+                ["user", "ingroup", names] => all_among(names, &settings.exempt_groups),
+                _ => false,
+            }
+    }
+
     pub fn is_fence_line(&self) -> bool {
         self.is("session", MODULE)
             && self.arguments.iter().any(|word| word.eq_ignore_ascii_case("fence"))
@@ -111,17 +163,41 @@ fn follow(
         fail!("{} is included over {MAX_INCLUDE_DEPTH} levels deep", file.display());
     }
     let mut rules = Vec::new();
-    for rule in read(&file)?.replace("\\\n", " ").lines().filter_map(Rule::parse) {
-        if ["include", "substack"].contains(&rule.control.as_str()) {
-            let included = follow(&rule.module, read, depth + 1)?.into_iter();
-            rules.extend(
-                included.filter(|found| rule.kind == "@include" || found.rule.kind == rule.kind),
-            );
-        } else {
-            rules.push(Located { file: file.clone(), rule });
+    for found in lines_of(&file, &read(&file)?) {
+        let Rule { kind, control, module, .. } = found.rule.clone();
+        if control != "include" {
+            rules.push(found);
+        }
+        if ["include", "substack"].contains(&control.as_str()) {
+            let included = follow(&module, read, depth + 1)?.into_iter();
+            let wanted = included.filter(|inner| kind == "@include" || inner.rule.kind == kind);
+            let deeper = usize::from(control == "substack");
+            rules.extend(wanted.map(|inner| Located { level: inner.level + deeper, ..inner }));
         }
     }
     Ok(rules)
+}
+
+/// The rules in the `text` of `file`, with no include followed.
+pub fn lines_of(file: &Path, text: &str) -> Vec<Located> {
+    let (mut rules, mut joined, mut first) = (Vec::new(), String::new(), None);
+    for (text, number) in text.lines().zip(1..) {
+        let line = *first.get_or_insert(number);
+        match text.trim_end().strip_suffix('\\').filter(|_| !text.contains('#')) {
+            Some(start) => joined += &format!("{start} "),
+            None => {
+                let rule = Rule::parse(&(std::mem::take(&mut joined) + text));
+                rules.extend(rule.map(|rule| Located {
+                    file: file.to_owned(),
+                    line,
+                    level: 0,
+                    rule,
+                }));
+                first = None;
+            }
+        }
+    }
+    rules
 }
 
 #[cfg(test)]

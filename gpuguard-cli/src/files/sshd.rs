@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
+use gpuguard_core::settings::Settings;
 
 pub const MAIN: &str = "/etc/ssh/sshd_config";
 pub const CLIENT_MAIN: &str = "/etc/ssh/ssh_config";
@@ -51,7 +53,7 @@ impl Directives {
 
     /// The keywords here that keep the helper from serving some users, or from knowing their keys.
     /// `sshd -T` shows only one user's settings, so those under a Match must be found this way.
-    pub fn conflicts_with(&self, helper: &str) -> Vec<&'static str> {
+    pub fn conflicts_with(&self, helper: &str, settings: &Settings) -> Vec<&'static str> {
         const ANYWHERE: [&str; 2] = ["ForceCommand", "ChrootDirectory"];
         const FOR_SOME: [&str; 7] = [
             "ForceCommand",
@@ -62,27 +64,105 @@ impl Directives {
             "TrustedUserCAKeys",
             "PermitUserRC",
         ];
-        let (mut found, mut is_matching) = (Vec::new(), false);
+        let (mut found, mut audience) = (Vec::new(), Audience::Everybody);
         for (keyword, value) in self.0.iter().filter(|(_, value)| !value.contains(helper)) {
+            let is_set = !value.eq_ignore_ascii_case("none");
+            let conflicting: &[&[&str]] = match audience {
+                Audience::Everybody if is_set => &[&ANYWHERE],
+                Audience::SomeUsers if is_set => &[&ANYWHERE, &FOR_SOME],
+                Audience::SomeUsers => &[&FOR_SOME],
+                // Our block gives them `ForceCommand none`, which would take the place of theirs.
+                Audience::ExemptGroups if is_set => &[&["ForceCommand"]],
+                _ => &[],
+            };
+            found.extend(
+                conflicting.concat().into_iter().find(|name| name.eq_ignore_ascii_case(keyword)),
+            );
             if keyword == "match" {
-                is_matching = !value.eq_ignore_ascii_case("all");
+                audience = Audience::of(value, settings);
             }
-            let anywhere = ANYWHERE.iter().filter(|_| !value.eq_ignore_ascii_case("none"));
-            let mut conflicting = anywhere.chain(FOR_SOME.iter().filter(|_| is_matching));
-            found.extend(conflicting.find(|name| name.eq_ignore_ascii_case(keyword)));
         }
         found
     }
 
-    fn include_patterns(&self) -> impl Iterator<Item = PathBuf> {
-        let words = self.all("include").flat_map(str::split_whitespace);
-        words.map(|pattern| Path::new(DIRECTORY).join(pattern.trim_matches('"')))
+    /// Whether a Match sends some logins to another PAM service, which setup has not changed.
+    pub fn varies_pam_service(&self, settings: &Settings) -> bool {
+        let mut audience = Audience::Everybody;
+        self.0.iter().any(|(keyword, value)| {
+            if keyword == "match" {
+                audience = Audience::of(value, settings);
+            }
+            keyword == "pamservicename" && audience == Audience::SomeUsers
+        })
     }
 
+    /// Each pattern, with the Match line that it stands under.
+    fn include_patterns(&self) -> Vec<(PathBuf, Option<&str>)> {
+        let (mut patterns, mut under) = (Vec::new(), None);
+        for (keyword, value) in &self.0 {
+            match keyword.as_str() {
+                "match" => {
+                    under = Some(value.as_str()).filter(|value| !value.eq_ignore_ascii_case("all"))
+                }
+                "include" => {
+                    patterns.extend(value.split_whitespace().map(|pattern| {
+                        (Path::new(DIRECTORY).join(pattern.trim_matches('"')), under)
+                    }))
+                }
+                _ => {}
+            }
+        }
+        patterns
+    }
+
+    /// Whether `file` is read for everybody.
     pub fn includes(&self, file: &Path) -> bool {
         let matches =
             |pattern: PathBuf| Some(glob::Pattern::new(pattern.to_str()?).ok()?.matches_path(file));
-        self.include_patterns().any(|pattern| matches(pattern) == Some(true))
+        self.include_patterns()
+            .into_iter()
+            .any(|(pattern, under)| under.is_none() && matches(pattern) == Some(true))
+    }
+}
+
+/// Whom the lines under a Match apply to.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Audience {
+    /// Only root and `exempt_users`.
+    ExemptUsers,
+    /// Only members of `exempt_groups`, or those.
+    ExemptGroups,
+    SomeUsers,
+    Everybody,
+}
+
+impl Audience {
+    /// All criteria must hold, so the narrowest decides.
+    fn of(criteria: &str, settings: &Settings) -> Self {
+        if criteria.eq_ignore_ascii_case("all") {
+            return Self::Everybody;
+        }
+        let is_named =
+            |user: &str| user == "root" || settings.exempt_users.iter().any(|its| its == user);
+        let is_member = |user: &str| {
+            Account::by_name(user).is_ok_and(|account| Exemptions::cover(&account, settings))
+        };
+        let words = shell_words::split(&criteria.replace('=', " ")).unwrap_or_default();
+        let narrow = |criterion: &[String]| {
+            let [attribute, patterns] = criterion else { return Self::SomeUsers };
+            let names = || patterns.split(',').filter(|pattern| !pattern.starts_with('!'));
+            match attribute.to_lowercase().as_str() {
+                "user" if names().all(is_named) => Self::ExemptUsers,
+                "user" if names().all(is_member) => Self::ExemptGroups,
+                "group"
+                    if names().all(|name| settings.exempt_groups.iter().any(|its| its == name)) =>
+                {
+                    Self::ExemptGroups
+                }
+                _ => Self::SomeUsers,
+            }
+        };
+        words.chunks(2).map(narrow).min().unwrap_or(Self::SomeUsers)
     }
 }
 
@@ -90,25 +170,30 @@ pub fn conflict_in(file: &Path, keyword: &str) -> String {
     format!("{} has another {keyword}, which cannot work beside the helper", file.display())
 }
 
-/// sshd_config and all that it includes. `read` gives a file's text.
-pub fn files(read: &dyn Fn(&Path) -> Result<String>) -> Result<Vec<(PathBuf, Directives)>> {
-    follow(MAIN.into(), read, 0)
+/// `main` and all that it includes. `read` gives a file's text.
+pub fn files(
+    main: &Path,
+    read: &dyn Fn(&Path) -> Result<String>,
+) -> Result<Vec<(PathBuf, Directives)>> {
+    follow(main.into(), None, read, 0)
 }
 
 fn follow(
     file: PathBuf,
+    under: Option<&str>,
     read: &dyn Fn(&Path) -> Result<String>,
     depth: usize,
 ) -> Result<Vec<(PathBuf, Directives)>> {
     if depth > MAX_INCLUDE_DEPTH {
         fail!("{} is included over {MAX_INCLUDE_DEPTH} levels deep", file.display());
     }
-    let (directives, mut found) = (Directives::parse(&read(&file)?), Vec::new());
-    for pattern in directives.include_patterns() {
+    let opening = under.map_or(String::new(), |criteria| format!("Match {criteria}\n"));
+    let (directives, mut found) = (Directives::parse(&(opening + &read(&file)?)), Vec::new());
+    for (pattern, under) in directives.include_patterns() {
         for included in
             glob::glob(&pattern.to_string_lossy()).cannot_at("expand", &pattern)?.flatten()
         {
-            found.extend(follow(included, read, depth + 1)?);
+            found.extend(follow(included, under, read, depth + 1)?);
         }
     }
     found.push((file, directives));
@@ -122,9 +207,25 @@ mod tests {
 
     use super::*;
 
+    fn conflicts(text: &str) -> Vec<&'static str> {
+        let settings = Settings::parse("exempt_users = ['ops']\nexempt_groups = ['the admins']");
+        Directives::parse(text).conflicts_with("helper", &settings.unwrap())
+    }
+
+    #[test]
+    fn what_only_exempt_accounts_meet_is_none() {
+        let under = |criteria: &str| {
+            conflicts(&format!("Match {criteria}\nAuthorizedKeysFile a\nForceCommand x"))
+        };
+        assert_eq!(under("Address 10.0.0.0/8 user=root,ops"), [""; 0]);
+        assert_eq!(under("User *,!root Group \"the admins\""), ["ForceCommand"]);
+        for wider in ["User ops,someone", "User op*", "User *,!ops", "Address ops"] {
+            assert_eq!(under(wider), ["AuthorizedKeysFile", "ForceCommand"], "{wider}");
+        }
+    }
+
     #[test]
     fn what_differs_between_users_is_a_conflict() {
-        let conflicts = |text: &str| Directives::parse(text).conflicts_with("helper");
         assert_eq!(
             conflicts(
                 "ForceCommand none\nAuthorizedKeysFile a\nMatch User a\nForceCommand helper\nMatch all\nTrustedUserCAKeys b"

@@ -7,6 +7,8 @@ use gpuguard_core::sys::passwd;
 use crate::sshd::Sshd;
 use crate::system;
 
+const HEADING: &str =
+    "# See gpuguard.toml(5). After changing who is exempt, run: gpuguard setup --apply";
 const FIRST_PERSONS_UID: u32 = 1000;
 
 /// For a node with no settings. Whoever may become root gains nothing by it, and must not be
@@ -15,9 +17,15 @@ pub fn first_settings() -> String {
     let exists =
         |group: &&str| passwd::group_by_name(group.as_ref()).is_ok_and(|found| found.is_some());
     let groups: Vec<&str> = ["sudo", "wheel"].into_iter().filter(exists).collect();
-    format!(
-        "# See gpuguard.toml(5). After changing who is exempt, run: gpuguard setup --apply\nexempt_groups = {groups:?}\n"
-    )
+    format!("{HEADING}\nexempt_groups = {groups:?}\n")
+}
+
+/// The list that setup itself began with is nobody's decision, whatever else has been edited.
+pub fn has_own_exemptions(text: &str) -> bool {
+    let lists =
+        |text: &str| Settings::parse(text).ok().map(|all| (all.exempt_users, all.exempt_groups));
+    let is_as_first_written = text.contains(HEADING) && lists(text) == lists(&first_settings());
+    Settings::speaks_of_exemptions(text) && !is_as_first_written
 }
 
 pub fn remarks(settings: &Settings, sshd: &Sshd) -> Vec<String> {

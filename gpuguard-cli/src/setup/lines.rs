@@ -7,6 +7,7 @@ use gpuguard_core::fail;
 use gpuguard_core::settings::Settings;
 
 pub const LOGIND: &str = "[Login]\nRemoveIPC=no\n";
+pub const DELEGATE: &str = "[Service]\nDelegate=yes\n";
 pub const SEND_ENV: &str = "SendEnv SLURM_JOB_ID\n";
 /// Outside any Match, where it adds to the site's own list instead of replacing it.
 pub const ACCEPT_ENV: &str = "AcceptEnv GPUGUARD_JOB SLURM_JOB_ID\n";
@@ -25,19 +26,27 @@ pub fn check_names(settings: &Settings) -> Result<()> {
     }
 }
 
+/// No `Group` pattern, not even `*`, matches a user whose groups have no names. So the exempt groups
+/// have a block of their own, and the helper's asks for no group.
 pub fn force_command(settings: &Settings, helper: &Path) -> String {
-    let all_but = |names: &[String]| {
-        let pattern =
-            names.iter().fold("*".to_owned(), |pattern, name| format!("{pattern},!{name}"));
-        if pattern.contains(' ') { format!("\"{pattern}\"") } else { pattern }
-    };
-    let users = all_but(&[&["root".to_owned()], &settings.exempt_users[..]].concat());
+    let quoted =
+        |pattern: String| if pattern.contains(' ') { format!("\"{pattern}\"") } else { pattern };
+    let users = quoted(
+        settings
+            .exempt_users
+            .iter()
+            .fold("*,!root".to_owned(), |all, name| format!("{all},!{name}")),
+    );
     let groups = match settings.exempt_groups.is_empty() {
         true => String::new(),
-        false => format!(" Group {}", all_but(&settings.exempt_groups)),
+        false => format!(
+            "Match User {users} Group {}\n    ExposeAuthInfo {}\n    ForceCommand none\n",
+            quoted(settings.exempt_groups.join(",")),
+            if settings.expose_auth_info { "yes" } else { "no" },
+        ),
     };
     format!(
-        "Match User {users}{groups}\n    ExposeAuthInfo yes\n    ForceCommand exec {}\nMatch all\n",
+        "{groups}Match User {users}\n    ExposeAuthInfo yes\n    ForceCommand exec {}\nMatch all\n",
         helper.display()
     )
 }
@@ -92,7 +101,7 @@ mod tests {
                 .unwrap();
         assert!(
             force_command(&settings, "/x".as_ref())
-                .starts_with("Match User *,!root,!a,!b Group \"*,!domain admins\"\n")
+                .starts_with("Match User *,!root,!a,!b Group \"domain admins\"\n")
         );
         let lines = pam("account", "required", &[], &settings);
         assert!(

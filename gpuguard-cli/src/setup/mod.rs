@@ -4,7 +4,7 @@ mod accounts;
 mod lines;
 mod package;
 mod plan;
-mod state;
+pub mod state;
 mod undo;
 
 use std::fs::File;
@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Restore every file, and take the fence down
     #[arg(long, conflicts_with_all = ["apply", "mode"])]
     undo: bool,
-    /// [default: the mode that was last applied, else force-command]
+    /// [default: the mode that was last applied, else force-command where it can serve, else pam]
     #[arg(long, value_enum, ignore_case = true)]
     mode: Option<Mode>,
 }
@@ -52,9 +52,11 @@ impl Arguments {
         if self.undo {
             return undo(earlier);
         }
-        let mode =
-            self.mode.or(earlier.as_ref().map(|undo| undo.mode)).unwrap_or(Mode::ForceCommand);
-        let plan = Plan::make(mode, earlier.as_ref())?;
+        let plan = match self.mode.or(earlier.as_ref().map(|undo| undo.mode)) {
+            Some(mode) => Plan::make(mode, earlier.as_ref())?,
+            None => Plan::for_a_new_node()?,
+        };
+        let mode = plan.undo.mode;
         let now = plan.state.as_it_is_now()?;
         plan.state.show_changes_from(&now);
         plan.remarks.iter().for_each(|remark| system::say(remark));
@@ -118,10 +120,13 @@ fn undo(saved: Option<Undo>) -> Result<()> {
         system::say("setup has changed nothing on this node.");
         return Ok(());
     };
-    let stock = saved.stock_state()?;
+    let stock = State { setuid: package::is_forced_by_hand(Some(&saved)), ..saved.stock_state()? };
     stock.show_changes_from(&stock.as_it_is_now()?);
     stock.fall_back_to()?;
     saved.discard()?;
+    if saved.mode == Mode::ForceCommand {
+        system::say(plan::SHARED_CONNECTIONS);
+    }
     system::say("Every change of setup's is undone, and the fence is down.");
     Ok(())
 }

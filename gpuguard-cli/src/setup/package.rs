@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuguard_cli::files::{marked, pam, sshd};
+use gpuguard_cli::files::{marked, pam};
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::store::Store;
 
 use super::undo::Undo;
 use super::{Mode, lock, undo};
-use crate::sshd::Sshd;
+use crate::sshd::{Launch, Sshd};
 use crate::{fence, installed, plugin, system};
 
 #[derive(clap::Subcommand)]
@@ -27,9 +27,8 @@ impl PackageHook {
             Self::Installed => {
                 // Where Slurm comes later, slurmd's unit does it.
                 plugin::select().unwrap_or_else(|error| system::warn(&error.0));
-                saved.map_or(Ok(()), |saved| {
-                    installed::set_helper_setuid(saved.mode == Mode::ForceCommand)
-                })
+                let is_on = saved.as_ref().is_some_and(|saved| saved.mode == Mode::ForceCommand);
+                installed::set_helper_setuid(is_on || is_forced_by_hand(saved.as_ref()))
             }
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
@@ -48,14 +47,25 @@ impl PackageHook {
     }
 }
 
+/// Whether lines that setup did not write send logins to the helper. Where sshd's files cannot be
+/// read, the helper stays as it is.
+pub fn is_forced_by_hand(saved: Option<&Undo>) -> bool {
+    Launch::of_this_node()
+        .needs_the_helper(&|file| lasting(saved, file))
+        .unwrap_or_else(|_| installed::helper_is_setuid())
+}
+
+/// The text that `file` will have once setup is undone.
+fn lasting(saved: Option<&Undo>, file: &Path) -> Result<String> {
+    let text = if file.exists() { system::read_text(file)? } else { String::new() };
+    let will_undo = saved.is_some_and(|saved| saved.covers(file));
+    Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
+}
+
 /// Lines that somebody wrote or copied by hand are not ours to remove.
 fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
-    let lasting = |file: &Path| {
-        let text = if file.exists() { system::read_text(file)? } else { String::new() };
-        let will_undo = saved.is_some_and(|saved| saved.covers(file));
-        Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
-    };
-    let sshds = sshd::files(&lasting)?.into_iter();
+    let lasting = |file: &Path| lasting(saved, file);
+    let sshds = Launch::of_this_node().files(&lasting)?.into_iter();
     let forcing =
         sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
     let loads_module = |file: &PathBuf| {

@@ -6,13 +6,15 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use gpuguard_core::error::{Context, Error, Result, if_present};
-use gpuguard_core::fail;
 use gpuguard_core::slurm::site::Slurmd;
 use gpuguard_core::store::Store;
+use gpuguard_core::{fail, trusted};
 use serde::{Deserialize, Serialize};
 
 use crate::sshd::Sshd;
-use crate::{doctor, fence, installed, plugin, system};
+use crate::{doctor, fence, installed, plugin, selinux, system};
+
+const LEARNING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(150);
 
 /// The program that reads a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -24,6 +26,7 @@ pub enum Reader {
     Pam,
     Ssh,
     Sshd,
+    Systemd,
 }
 
 pub struct State {
@@ -31,6 +34,8 @@ pub struct State {
     pub files: BTreeMap<PathBuf, (Reader, Option<String>)>,
     pub setuid: bool,
     pub fence: bool,
+    /// Whether our SELinux module is loaded.
+    pub policy: bool,
 }
 
 impl State {
@@ -41,6 +46,7 @@ impl State {
             files: files.collect::<Result<_>>()?,
             setuid: installed::helper_is_setuid(),
             fence: fence::is_enabled(),
+            policy: selinux::is_loaded_by_setup(),
         })
     }
 
@@ -63,6 +69,12 @@ impl State {
                 installed::helper().display()
             ));
         }
+        if self.policy != now.policy {
+            system::say(&format!(
+                "semodule {}",
+                if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" }
+            ));
+        }
         if self.fence != now.fence {
             system::say(&format!(
                 "systemctl {} --now {}",
@@ -75,12 +87,18 @@ impl State {
     /// Jobs have their records before any login depends on them.
     pub fn bring_up(&self) -> Result<()> {
         self.write(Reader::Gpuguard)?;
+        self.set_systemd()?;
+        if self.policy {
+            selinux::load()?;
+        }
         let has_new_stack = self.write(Reader::Slurm)?;
         plugin::select()?;
+        Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
         if has_new_stack || plugin_is_at_work().is_err() {
             let inventory = Store::of_this_node().inventory_path();
             let before = system::modified(&inventory);
             restart_slurmd()?;
+            Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
             system::wait_until(|| match system::modified(&inventory) > before {
                 true => plugin_is_at_work(),
                 false => {
@@ -99,11 +117,14 @@ impl State {
     /// The other way round. It goes on past a step that fails, so that as much as possible is back.
     pub fn fall_back_to(&self) -> Result<()> {
         let steps = [
-            installed::set_helper_setuid(self.setuid),
-            self.restore_sshd(),
+            installed::set_helper_setuid(self.setuid || installed::helper_is_setuid()),
+            // While sshd may still run the helper, the helper keeps its bit.
+            self.restore_sshd().and_then(|()| installed::set_helper_setuid(self.setuid)),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
             self.set_logind(),
+            self.set_systemd(),
+            if self.policy { Ok(()) } else { selinux::unload() },
             self.write(Reader::Slurm).and_then(|changed| {
                 // A slurmd that we brought down comes back, and one that its owner stopped stays so.
                 let has_failed = || system::unit_is("slurmd", "is-failed");
@@ -115,6 +136,13 @@ impl State {
             }),
         ];
         steps.into_iter().collect()
+    }
+
+    fn set_systemd(&self) -> Result<()> {
+        if self.write(Reader::Systemd)? && system::systemd_is_running() {
+            system::run("systemctl", &["daemon-reload"])?;
+        }
+        Ok(())
     }
 
     fn set_logind(&self) -> Result<()> {
@@ -184,15 +212,17 @@ fn plugin_is_at_work() -> Result<()> {
 }
 
 pub fn read(file: &Path) -> Result<Option<String>> {
-    if_present(std::fs::read_to_string(file)).cannot_at("read", file)
+    let bytes = if_present(std::fs::read(file)).cannot_at("read", file)?;
+    bytes.map(trusted::as_text).transpose().cannot_at("read", file)
 }
 
 /// Replaces the file at once, and keeps its owner and mode.
 pub fn write(file: &Path, text: &str, mode_if_new: u32) -> Result<()> {
     let replace = || {
         let directory = file.parent().unwrap_or(Path::new("/"));
-        if !directory.exists() {
-            std::fs::create_dir_all(directory)?;
+        let missing: Vec<&Path> = directory.ancestors().take_while(|path| !path.exists()).collect();
+        for directory in missing.into_iter().rev() {
+            std::fs::create_dir(directory)?;
             std::fs::set_permissions(directory, std::fs::Permissions::from_mode(0o755))?;
         }
         let mut draft = tempfile::NamedTempFile::new_in(directory)?;
@@ -207,5 +237,7 @@ pub fn write(file: &Path, text: &str, mode_if_new: u32) -> Result<()> {
         draft.as_file().sync_all()?;
         draft.persist(file).map(drop).map_err(std::io::Error::from)
     };
-    replace().cannot_at("write", file)
+    replace().cannot_at("write", file)?;
+    selinux::relabel(&[file]);
+    Ok(())
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Mode;
 use super::state::{self, Reader, State};
-use crate::{installed, system};
+use crate::{installed, selinux, system};
 
 const FORMAT: u32 = 1;
 
@@ -18,6 +18,7 @@ const FORMAT: u32 = 1;
 pub struct Undo {
     format: u32,
     pub mode: Mode,
+    /// Part of the format, but not restored: 0.1.0 installed the helper setuid everywhere.
     helper_was_setuid: bool,
     files: BTreeMap<PathBuf, Saved>,
     made_directories: Vec<PathBuf>,
@@ -127,12 +128,13 @@ impl Undo {
             files: files.collect(),
             setuid: self.mode == Mode::ForceCommand,
             fence: self.mode != Mode::Audit,
+            policy: selinux::is_enabled(),
         }
     }
 
     pub fn stock_state(&self) -> Result<State> {
         let files = Self::begin(self.mode, Some(self))?.planned_state().files;
-        Ok(State { files, setuid: self.helper_was_setuid, fence: false })
+        Ok(State { files, setuid: false, fence: false, policy: false })
     }
 
     pub fn save(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::error::Result;
 use gpuguard_core::gpu::variables::{mask_name, ordinal};
-use gpuguard_core::gpu::{Gpu, Inventory};
+use gpuguard_core::gpu::{Device, Gpu, Inventory};
 use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
 use gpuguard_core::processes::Process;
 use gpuguard_core::record::JobRecord;
@@ -182,7 +182,9 @@ fn hidden_gpus(inventory: &Inventory) -> Vec<String> {
         let count = inventory
             .gpus
             .iter()
-            .filter(|gpu| gpu.vendor == Some(vendor) && gpu.is_reachable())
+            .filter(|gpu| {
+                gpu.vendor == Some(vendor) && gpu.devices.iter().all(Device::is_reachable)
+            })
             .count();
         let (name, right) = (mask_name(vendor), comma_list(0..count));
         let value = std::env::var(name).ok()?;

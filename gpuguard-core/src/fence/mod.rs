@@ -19,7 +19,8 @@ use crate::store::Store;
 use units::Unit;
 
 /// On v1 systemd resets a unit's device rules at each reload, which the kernel refuses for a
-/// cgroup that has a child. This empty child is that child, and marks the fenced cgroups too.
+/// cgroup that has a child. This empty child is that child. It comes before the rules, so it
+/// shows only that they were begun.
 const PIN: &str = "gpuguard-fence";
 
 /// The cgroup of each running unit among `units`, in the hierarchy that decides on devices.
@@ -30,7 +31,7 @@ pub fn cgroups_of(units: &[Unit]) -> Vec<Cgroup> {
     } else {
         Cgroup::new("name=systemd", "/")
     };
-    let found = find_units(&tracked, &|name| units.iter().any(|unit| unit.has_cgroup_called(name)));
+    let found = tracked.find_units(&|name| units.iter().any(|unit| unit.has_cgroup_called(name)));
     found.into_iter().map(|cgroup| Cgroup::new(&devices.hierarchy, cgroup.path)).collect()
 }
 
@@ -59,16 +60,23 @@ pub fn lift_except(kept: &[Unit]) -> Result<()> {
 /// A fence that went up before the driver or slurmd did not know all that `inventory` has.
 pub fn catch_up_with(inventory: &Inventory) -> Result<()> {
     if Filter::deny_all_gpus(inventory).depends_on_the_node()
-        && is_fenced(&Cgroup::devices_root().child("user.slice"))
+        && was_raised(&Cgroup::devices_root().child("user.slice"))
     {
         let mut systemctl = Command::new("/usr/bin/systemctl");
-        systemctl.args(["--no-block", "reload", "gpuguard-fence.service"]).env_clear();
-        command::output(systemctl, Duration::from_secs(5)).cannot("extend the fence")?;
+        systemctl.args(["reload", "gpuguard-fence.service"]).env_clear();
+        command::output(systemctl, Duration::from_secs(30)).cannot("extend the fence")?;
     }
     Ok(())
 }
 
+/// Whether the rules hold in `cgroup`. Only root can ask.
 pub fn is_fenced(cgroup: &Cgroup) -> bool {
+    was_raised(cgroup)
+        && (Version::of_this_node() == Version::V2
+            || v1::parent_enforces(&cgroup.child(PIN), &filter()))
+}
+
+fn was_raised(cgroup: &Cgroup) -> bool {
     match Version::of_this_node() {
         Version::V2 => v2::is_applied(cgroup).unwrap_or(false),
         Version::V1 => cgroup.child(PIN).directory().exists(),
@@ -86,7 +94,7 @@ pub fn release_this_process() -> Result<()> {
 /// A process that is in some other cgroup, such as a job's, stays there.
 fn release(pid: u32) -> Result<()> {
     for cgroup in Cgroup::all_of(pid)?.iter().filter(|cgroup| cgroup.has_controller("devices")) {
-        if cgroup.path.ancestors().any(|path| is_fenced(&Cgroup::new(&cgroup.hierarchy, path))) {
+        if cgroup.path.ancestors().any(|path| was_raised(&Cgroup::new(&cgroup.hierarchy, path))) {
             Cgroup::devices_root().add_process(pid)?;
         }
     }
@@ -132,18 +140,8 @@ fn fenced() -> Vec<Cgroup> {
                 Some("service") => {}
                 _ => continue,
             }
-            found.extend(is_fenced(&child).then_some(child));
+            found.extend(was_raised(&child).then_some(child));
         }
     }
     found
-}
-
-/// Looks only inside slices: what lies below a service or a scope may be named by a user.
-fn find_units(slice: &Cgroup, is_wanted: &dyn Fn(&str) -> bool) -> Vec<Cgroup> {
-    let search = |child: Cgroup| match child.path.file_name().and_then(|name| name.to_str()) {
-        Some(name) if is_wanted(name) => vec![child],
-        Some(name) if name.ends_with(".slice") => find_units(&child, is_wanted),
-        _ => Vec::new(),
-    };
-    slice.children().into_iter().flat_map(search).collect()
 }

@@ -73,9 +73,26 @@ impl Filter {
         Self { denied, caps_major }
     }
 
+    /// What binds the logins of a job that holds `gpus`. Without MIG's monitor file, which Slurm
+    /// leaves open and which gives no use of any GPU, nvidia-smi cannot show an instance's state.
+    pub fn for_job(inventory: &Inventory, gpus: &[Gpu]) -> Self {
+        let filter = Self::deny_all_gpus(inventory).except(gpus);
+        let monitor = gpus.iter().any(|gpu| gpu.mig).then(|| filter.mig_monitor()).flatten();
+        filter.opening(monitor)
+    }
+
+    pub fn mig_monitor(&self) -> Option<DeviceNumber> {
+        let (major, minor) = (self.caps_major?, Drivers::of_this_node().nvidia_monitor_minor()?);
+        Some(DeviceNumber { major, minor })
+    }
+
     /// The same filter with the devices of `gpus` left open.
-    pub fn except(mut self, gpus: &[Gpu]) -> Self {
-        for &Device { number, .. } in gpus.iter().flat_map(Gpu::all_devices) {
+    pub fn except(self, gpus: &[Gpu]) -> Self {
+        self.opening(gpus.iter().flat_map(Gpu::all_devices).map(|device| device.number))
+    }
+
+    pub fn opening(mut self, numbers: impl IntoIterator<Item = DeviceNumber>) -> Self {
+        for number in numbers {
             if let Some(position) = self.denied.iter().position(|range| range.contains(number)) {
                 let range = Range { whole_major: false, ..self.denied.remove(position) };
                 if range.first < number.minor {

@@ -3,6 +3,7 @@
 //! A v1 cgroup can never exceed its parent, so no rule here can widen what Slurm denies the job.
 
 use std::cell::LazyCell;
+use std::io::{ErrorKind, Write as _};
 
 use cgroups_rs::devices::DevicePermissions::{Read, Write};
 use cgroups_rs::devices::{DeviceType, DevicesController};
@@ -10,8 +11,8 @@ use cgroups_rs::devices::{DeviceType, DevicesController};
 use super::{Filter, Range};
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Result};
-use crate::gpu::Device;
 use crate::gpu::driver::Drivers;
+use crate::ids::DeviceNumber;
 
 const ANY_MINOR: i64 = -1;
 
@@ -23,6 +24,20 @@ pub fn apply(cgroup: &Cgroup, filter: &Filter) -> Result<()> {
             controller.deny_device(DeviceType::Char, major, minor, &[Read, Write])
         })
         .cannot_at("deny devices in", cgroup.directory())
+}
+
+/// v1 does not list a cgroup's denials. But it refuses to allow a child what the parent denies, so
+/// each rule is tried on `empty_child`, where an allowance opens nothing to anybody.
+pub fn parent_enforces(empty_child: &Cgroup, filter: &Filter) -> bool {
+    let path = empty_child.directory().join("devices.allow");
+    let Ok(mut allow) = std::fs::OpenOptions::new().write(true).open(path) else { return false };
+    rules(filter, &Drivers::of_this_node()).all(|(major, minor)| {
+        let minor = if minor == ANY_MINOR { "*".into() } else { minor.to_string() };
+        ["r", "w"].iter().all(|access| {
+            let written = allow.write_all(format!("c {major}:{minor} {access}").as_bytes());
+            written.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+        })
+    })
 }
 
 /// Takes the denials back from the whole subtree, where allowances do not spread by themselves.
@@ -37,8 +52,8 @@ pub fn lift(cgroup: &Cgroup, filter: &Filter) {
 }
 
 /// Takes back single denials from an earlier, narrower filter.
-pub fn reopen<'a>(cgroup: &Cgroup, devices: impl Iterator<Item = &'a Device>) {
-    allow(cgroup, devices.map(|device| (device.number.major.into(), device.number.minor.into())));
+pub fn reopen(cgroup: &Cgroup, devices: impl Iterator<Item = DeviceNumber>) {
+    allow(cgroup, devices.map(|number| (number.major.into(), number.minor.into())));
 }
 
 fn allow(cgroup: &Cgroup, rules: impl Iterator<Item = (i64, i64)>) {

@@ -64,6 +64,15 @@ pub fn lift(cgroup: &Cgroup) -> Result<()> {
     })
 }
 
+/// Takes back what `keep_inherited` and `apply` attached to a cgroup that had no program before.
+pub fn clear(cgroup: &Cgroup) -> Result<()> {
+    with_directory(cgroup, "detach the device filters from", |directory| {
+        bpf::attached(directory.as_fd())?
+            .into_iter()
+            .try_for_each(|id| bpf::detach(directory.as_fd(), bpf::open(id)?.as_fd()))
+    })
+}
+
 pub fn is_applied(cgroup: &Cgroup) -> Result<bool> {
     with_directory(cgroup, "query the device filters of", |directory| {
         Ok(!ours(directory)?.is_empty())

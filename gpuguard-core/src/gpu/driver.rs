@@ -28,7 +28,7 @@ pub struct NvidiaCard {
 /// One entry of /sys/class/drm.
 struct DrmNode {
     device: Device,
-    /// The name of the parent device, which for a card is its PCI address.
+    /// The name of the parent device: a card's PCI address, or `amdgpu_xcp_N` for a partition.
     parent: String,
     vendor: Option<Vendor>,
     unique_id: Option<String>,
@@ -49,6 +49,7 @@ impl Drivers<'_> {
         for gpu in gpus {
             let numbers: Vec<DeviceNumber> =
                 gpu.devices.iter().map(|device| device.number).collect();
+            let mut partition_of = None;
             if let Some(number) = numbers.iter().find(|number| is_nvidia_gpu(**number)) {
                 gpu.vendor = Some(Vendor::Nvidia);
                 gpu.mig =
@@ -64,6 +65,10 @@ impl Drivers<'_> {
                 gpu.vendor = node.vendor.or(gpu.vendor);
                 gpu.pci = Some(node.parent.clone());
                 gpu.uuid = node.unique_id.as_ref().map(|id| format!("GPU-{id}"));
+                if node.parent.starts_with("amdgpu_xcp") {
+                    gpu.vendor = Some(Vendor::Amd);
+                    partition_of = numbers.iter().find_map(|number| self.amd_card_behind(*number));
+                }
             } else if numbers.iter().any(|number| number.major == DRM_MAJOR) {
                 gpu.vendor = gpu.vendor.or(Some(Vendor::Amd));
             }
@@ -74,7 +79,24 @@ impl Drivers<'_> {
                 .filter(|node| !listed.contains(&node.device.number))
                 .map(|node| node.device.clone())
                 .collect();
+            // Only now, since the card's own nodes are not the partition's.
+            gpu.pci = partition_of.or(gpu.pci.take());
         }
+    }
+
+    /// The PCI address of the card behind a render node. For a partition only KFD knows it.
+    fn amd_card_behind(&self, render: DeviceNumber) -> Option<String> {
+        self.entries("sys/class/kfd/kfd/topology/nodes").find_map(|node| {
+            let text = read_trimmed(&node.join("properties"))?;
+            let property = |key: &str| -> Option<u32> {
+                text.lines()
+                    .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+            };
+            property("drm_render_minor").filter(|&minor| minor == render.minor)?;
+            // The partition's number stands in the place of the PCI function, or in the top bits.
+            let (domain, place) = (property("domain")?, property("location_id")?);
+            Some(format!("{domain:04x}:{:02x}:{:02x}.0", place >> 8 & 0xff, place >> 3 & 0x1f))
+        })
     }
 
     pub fn nvidia_cards(&self) -> Vec<NvidiaCard> {
@@ -87,6 +109,11 @@ impl Drivers<'_> {
     pub fn nvidia_caps_major(&self) -> Option<u32> {
         let devices = read_trimmed(&self.root.join("proc/devices"))?;
         devices.lines().find_map(|line| line.strip_suffix(" nvidia-caps")?.trim().parse().ok())
+    }
+
+    pub fn nvidia_monitor_minor(&self) -> Option<u32> {
+        let table = read_trimmed(&self.root.join("proc/driver/nvidia-caps/mig-minors"))?;
+        table.lines().find_map(|line| line.strip_prefix("monitor ")?.parse().ok())
     }
 
     /// The minors of `major` that are, or can become, capability files of this machine and its cards.
@@ -240,6 +267,33 @@ mod tests {
             [Gpu { devices: vec![device("/dev/dri/renderD128", 226, 128)], ..nvidia(0, 0) }];
         Drivers { root: root.path() }.describe(&mut gpus);
         assert_eq!(gpus[0].vendor, Some(Vendor::Intel));
+    }
+
+    #[test]
+    fn partitions_are_counted_card_by_card() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        put_drm(root, "card0", "226:0", "0000:0a:00.0", "0x1002");
+        let nodes = [
+            (128, "0000:0a:00.0", 0x0a00),
+            (129, "amdgpu_xcp_9", 0x0a01),
+            (130, "amdgpu_xcp_10", 0x2000_0a00),
+            (136, "0000:1b:00.0", 0x1b00),
+        ];
+        let mut gpus = nodes.map(|(minor, parent, place)| {
+            let vendor = if parent.contains("xcp") { "" } else { "0x1002" };
+            put_drm(root, &format!("renderD{minor}"), &format!("226:{minor}"), parent, vendor);
+            let properties = format!("location_id {place}\ndomain 0\ndrm_render_minor {minor}\n");
+            put(root, &format!("sys/class/kfd/kfd/topology/nodes/{minor}/properties"), &properties);
+            Gpu::new(crate::ids::Idx(minor), vec![device("/dev/dri/x", 226, minor)])
+        });
+        Drivers { root }.describe(&mut gpus);
+        assert_eq!(
+            gpus.each_ref().map(|gpu| crate::gpu::variables::ordinal(gpu, &gpus)),
+            [0, 1, 2, 3]
+        );
+        assert_eq!(gpus[2].pci.as_deref(), Some("0000:0a:00.0"));
+        assert!(gpus[2].dri_devices.is_empty() && gpus[2].vendor == Some(Vendor::Amd));
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{DeviceNumber, Idx};
@@ -46,8 +47,9 @@ impl Gpu {
         self.devices.iter().chain(&self.dri_devices)
     }
 
-    pub fn is_reachable(&self) -> bool {
-        self.devices.iter().all(Device::is_reachable)
+    /// Whether this process's cgroups leave all of its files open.
+    pub fn is_open(&self) -> bool {
+        !self.devices.iter().any(Device::is_closed)
     }
 }
 
@@ -64,12 +66,25 @@ impl Device {
         Some(Self { path: path.to_owned(), number })
     }
 
-    /// The kernel's verdict for the real user. access(2) gives it without waking the GPU.
-    pub fn is_reachable(&self) -> bool {
-        [Access::READ_OK, Access::WRITE_OK]
-            .into_iter()
-            .any(|mode| rustix::fs::access(&self.path, mode).is_ok())
+    pub fn is_closed(&self) -> bool {
+        is_closed(&*self.path)
     }
+
+    /// Whether the real user can open it now, which its mode decides too.
+    pub fn is_reachable(&self) -> bool {
+        MODES.into_iter().any(|mode| rustix::fs::access(&self.path, mode).is_ok())
+    }
+}
+
+const MODES: [Access; 2] = [Access::READ_OK, Access::WRITE_OK];
+
+/// Whether this process's cgroups deny the device at `path`, or there is no such file. Any other
+/// error, such as SELinux's refusal of sshd, says nothing of what the user's shell will meet.
+/// access(2) gives the verdict without waking the GPU.
+pub fn is_closed(path: impl rustix::path::Arg + Copy) -> bool {
+    let is_denied =
+        |mode| matches!(rustix::fs::access(path, mode), Err(Errno::PERM | Errno::NOENT));
+    MODES.into_iter().all(is_denied)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -98,5 +113,18 @@ impl Inventory {
 
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
         self.gpus.iter().flat_map(|gpu| &gpu.devices)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_that_is_no_denial_closes_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let [absent, looping] = ["absent", "looping"].map(|name| directory.path().join(name));
+        std::os::unix::fs::symlink(&looping, &looping).unwrap();
+        assert_eq!([&*absent, &looping, "/dev/null".as_ref()].map(is_closed), [true, false, false]);
     }
 }

@@ -168,9 +168,9 @@ impl Chooser<'_> {
         if listing.jobs.len() + listing.starting.len() < 2 || !may_have_called {
             return None;
         }
-        let supervisor = self.record(&listing.jobs.first()?.id)?.supervisor;
+
         self.traced_caller
-            .get_or_init(|| callerid::ask(self.account, connection, &supervisor))
+            .get_or_init(|| callerid::ask(self.account, connection, self.settings.caller_wait()))
             .clone()
     }
 

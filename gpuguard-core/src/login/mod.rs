@@ -115,7 +115,7 @@ impl OpenJob {
                 missed.directory().display()
             )));
         }
-        match self.record.closed.iter().find(|device| device.is_reachable()) {
+        match self.record.closed.iter().find(|device| !device.is_closed()) {
             Some(device) => Err(Error(format!("{} is still open", device.path.display()))),
             None => Ok(()),
         }
@@ -136,8 +136,7 @@ impl OpenJob {
 
 impl Placement {
     fn inside(record: &JobRecord, step: Option<&str>, settings: &Settings) -> Self {
-        let reachable: Vec<Gpu> =
-            record.gpus.iter().filter(|gpu| gpu.is_reachable()).cloned().collect();
+        let reachable: Vec<Gpu> = record.gpus.iter().filter(|gpu| gpu.is_open()).cloned().collect();
         let withheld =
             (reachable.len() < record.gpus.len()).then_some("the node denies some of them");
         let notice = record.shortfall.as_deref().or(withheld).map(|why| {
@@ -163,7 +162,7 @@ impl Placement {
             Store::of_this_node().inventory().map_err(Refusal::Broken)?.unwrap_or_default();
         let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory);
         let paths: Vec<_> = files.iter().map(|device| device.path.as_path()).collect();
-        if sys::process::any_reachable_as(account, &paths)
+        if !sys::child::all_closed_to(account, &paths)
             .cannot("probe the GPUs")
             .map_err(Refusal::Broken)?
         {

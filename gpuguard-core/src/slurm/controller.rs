@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
+use super::installation::Installation;
 use super::{command, hostlist};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::fail;
 use crate::gpu::Inventory;
 use crate::ids::{Idx, IdxSet, JobId};
@@ -87,10 +88,7 @@ pub struct Verdict {
 }
 
 fn show_job(name: &str) -> Result<String> {
-    let daemon = std::env::current_exe().cannot("find Slurm's programs")?;
-    let mut scontrol = command::beside(&daemon, "scontrol");
-    let kept = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET", "LD_LIBRARY_PATH"];
-    scontrol.env_clear().envs(kept.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    let mut scontrol = Installation::of_this_process()?.command("scontrol");
     scontrol.args(["--details", "show", "job", name]);
     command::output(scontrol, PATIENCE)
 }

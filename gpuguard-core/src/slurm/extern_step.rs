@@ -102,8 +102,7 @@ pub fn own_devices_cgroups() -> Cgroup {
 
 /// The slurmstepd of every step on this machine.
 pub fn supervisors() -> Result<Vec<Supervisor>> {
-    let sockets = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
-    let sockets = String::from_utf8_lossy(&sockets);
+    let sockets = socket_table()?;
     // Anyone can give a setuid program this name, but `Stepd::connect` checks who made the socket.
     let stepds = Process::all()
         .filter(|process| process.name.starts_with("slurmstepd") && process.uid == Uid::ROOT);
@@ -111,6 +110,47 @@ pub fn supervisors() -> Result<Vec<Supervisor>> {
         Some(Supervisor { pid, socket: only_bound_path(&sockets, &socket_inodes(pid))? })
     };
     Ok(stepds.filter_map(with_socket).collect())
+}
+
+/// A cheap first look: every extern step's socket is among these, but any user can add more.
+pub fn likely_sockets() -> Result<BTreeSet<PathBuf>> {
+    let (table, ending) = (socket_table()?, format!(".{STEP_ID}"));
+    Ok(table.lines().filter(|line| line.ends_with(&ending)).filter_map(bound_path).collect())
+}
+
+fn socket_table() -> Result<String> {
+    let bytes = std::fs::read("/proc/net/unix").cannot_at("read", "/proc/net/unix")?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn bound_path(line: &str) -> Option<PathBuf> {
+    Some(line.get(line.find(" /")? + 1..)?.into())
+}
+
+/// The cgroups that track the logins of `job`, found with neither its record nor its slurmstepd.
+/// From 26.05 a job's cgroup on v2 goes by its `unique_id`.
+pub fn search_for_logins(owner: Uid, job: &JobId, unique_id: Option<&str>) -> Vec<Cgroup> {
+    let by_id = format!("job_{job}");
+    if Version::of_this_node() == Version::V1 {
+        let slurms =
+            Cgroup::new("freezer", "/").children().into_iter().filter(|top| top.is_called("slurm"));
+        let ours = own_devices_cgroups()
+            .children()
+            .into_iter()
+            .filter(|own| own.is_called(&format!("{by_id}_")));
+        return slurms
+            .map(|top| top.child(format!("uid_{owner}/{by_id}/{CGROUP_NAME}")))
+            .chain(ours)
+            .collect();
+    }
+    let unique_id = unique_id
+        .filter(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+    let scopes = Cgroup::new("", "/").find_units(&|name| name.ends_with("slurmstepd.scope"));
+    let names = || unique_id.into_iter().chain([&*by_id]);
+    scopes
+        .iter()
+        .flat_map(|scope| names().map(|name| scope.child(format!("{name}/{CGROUP_NAME}/user"))))
+        .collect()
 }
 
 /// A step's socket is called `NODE_JOB.STEP`.
@@ -151,12 +191,10 @@ fn socket_inodes(pid: u32) -> BTreeSet<String> {
 /// The one path that /proc/net/unix gives for these sockets. A user can add lines to that table
 /// through a socket's name, but cannot hide the true line, so two answers are none.
 pub fn only_bound_path(table: &str, inodes: &BTreeSet<String>) -> Option<PathBuf> {
-    let path_in = |line: &str| {
-        let mut columns = line.split_whitespace().skip(6);
-        let path = Path::new(line.get(line.find(" /")? + 1..)?);
-        inodes.contains(columns.next()?).then(|| path.to_owned())
-    };
-    let mut paths: BTreeSet<PathBuf> = table.lines().filter_map(path_in).collect();
+    let is_its =
+        |line: &&str| line.split_whitespace().nth(6).is_some_and(|inode| inodes.contains(inode));
+    let mut paths: BTreeSet<PathBuf> =
+        table.lines().filter(is_its).filter_map(bound_path).collect();
     paths.pop_first().filter(|_| paths.is_empty())
 }
 

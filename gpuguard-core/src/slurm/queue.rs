@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use super::installation::Installation;
 use super::{command, hostlist};
 use crate::error::{Error, Result};
 use crate::login::selector::Named;
@@ -38,7 +39,7 @@ impl QueuedJob {
         Ok(command::output(squeue, patience)?.lines().filter_map(Self::parse).collect())
     }
 
-    /// A name's further lines, and squeue's warnings, are no job.
+    /// A name's further lines are no job.
     pub fn parse(line: &str) -> Option<Self> {
         let fields: [&str; 12] = line.splitn(12, '|').collect::<Vec<_>>().try_into().ok()?;
         let [id, member, state, reason, batch_host, nodes, time_left, requests @ .., name] = fields;
@@ -105,6 +106,9 @@ pub fn announce(job: &str, node: &str, port: u16) -> Result<()> {
 /// People keep filters and formats in variables, and may be inside some other job.
 fn without_defaults(program: &str) -> Command {
     let mut command = Command::new(program);
+    if let Ok(Some(installation)) = Installation::recorded() {
+        installation.fill_in(&mut command);
+    }
     let is_default = |name: &str| {
         ["SQUEUE_", "SINFO_", "SRUN_"].iter().any(|prefix| name.starts_with(prefix))
             || super::variables::describes_a_job(name)

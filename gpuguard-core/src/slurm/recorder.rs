@@ -1,13 +1,10 @@
-//! A record's life, from the job's prolog to its epilog.
+//! A record's life, from the job's prolog until the job ends.
 
 use std::path::Path;
-use std::time::Duration;
-
-use rustix::process::{Pid, Signal, kill_process};
 
 use super::allocation::Allocation;
 use super::controller::JobReport;
-use super::extern_step::{ExternStep, own_devices_cgroups};
+use super::extern_step::ExternStep;
 use super::hostlist;
 use super::variables::{JOB_GPUS, learn_mig_uuids};
 use crate::account::Exemptions;
@@ -46,7 +43,9 @@ pub fn prolog_ran(
 
 /// Lets the owner's logins wait for the job. Without it they are only refused a little sooner.
 pub fn expect(store: &Store, owner: Uid, job: &JobId) {
-    logged(store.lock(owner).and_then(|records| records.mark_starting(job)).map(Some));
+    if !store.is_starting(owner, job) {
+        logged(store.lock(owner).and_then(|records| records.mark_starting(job)).map(Some));
+    }
 }
 
 /// A job whose GPUs are known, and that logins cannot join yet.
@@ -110,7 +109,7 @@ impl StartingJob {
     pub fn publish(self, store: &Store, stepds_cgroups: Vec<Cgroup>) -> Result<()> {
         let (owner, job) = (self.owner, self.step.job.clone());
         let published = self.filter_and_record(store, stepds_cgroups);
-        published.and(store.lock(owner).and_then(|records| records.unmark_starting(&job)))
+        published.and(store.unmark_starting(owner, &job))
     }
 
     /// The filter goes up before the record appears, so that no login can get in ahead of it.
@@ -118,7 +117,7 @@ impl StartingJob {
         let Self { step, owner, name, member, spans_nodes, inventory, allocation } = self;
         let Allocation { gpus, shortfall } = allocation;
         let cgroups = step.login_cgroups(Version::of_this_node(), stepds_cgroups)?;
-        let mut filter = Filter::deny_all_gpus(&inventory).except(&gpus);
+        let mut filter = Filter::for_job(&inventory, &gpus);
         if shortfall.is_some() {
             filter = filter.reopenable();
         }
@@ -127,6 +126,7 @@ impl StartingJob {
             put_up(&filter, &gpus, &cgroups, &step)?;
         }
 
+        let closed = filter.closed_files(&inventory);
         let records = store.lock(owner)?;
         let earlier = store
             .job(owner, &step.job)
@@ -141,7 +141,7 @@ impl StartingJob {
             supervisor: step.supervisor,
             cgroups,
             node_vendors: inventory.vendors(),
-            closed: filter.closed_files(&inventory),
+            closed,
             gpus,
             shortfall,
             steps: Default::default(),
@@ -191,7 +191,11 @@ fn put_up(filter: &Filter, gpus: &[Gpu], cgroups: &Cgroups, step: &ExternStep) -
                 cgroup.create()?;
             }
             v1::apply(cgroup, filter)?;
-            v1::reopen(cgroup, gpus.iter().flat_map(Gpu::all_devices));
+            let own = gpus.iter().flat_map(Gpu::all_devices).map(|device| device.number);
+            v1::reopen(
+                cgroup,
+                own.chain(filter.mig_monitor().filter(|&file| !filter.denies(file))),
+            );
             Ok(())
         }
     }
@@ -236,7 +240,7 @@ pub fn step_started(
         records.announce(job, port)?;
     }
     if !recorded && step == BATCH_STEP {
-        records.unmark_starting(job)?;
+        store.unmark_starting(owner, job)?;
         tracing::warn!(
             "job {job} has no record, so its owner cannot log in; is PrologFlags=Contain set?"
         );
@@ -258,67 +262,6 @@ pub fn ask_for_missing_name(store: &Store, owner: Uid, job: &JobId) -> Result<()
         })?;
     }
     Ok(())
-}
-
-/// Called when the extern step exits, and again by the epilog in case that step was killed.
-///
-/// Meanwhile another thread of slurmstepd ends X11 forwarding, and for a moment gives the whole
-/// process the user's effective id. What fails then is done again.
-pub fn job_ended(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
-    for _ in 0..20 {
-        if forget(store, owner, job).is_ok() {
-            return Ok(());
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    forget(store, owner, job)
-}
-
-fn forget(store: &Store, owner: Uid, job: &JobId) -> Result<()> {
-    if let Ok(Some(record)) = store.job(owner, job) {
-        end_logins(&record);
-    }
-    store.lock(owner)?.retain(|id| id != job)?;
-    store.take_handover(job)?;
-    let prefix = format!("job_{job}_");
-    let of_this_job = |cgroup: &Cgroup| {
-        cgroup
-            .path
-            .file_name()
-            .is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-    };
-    own_devices_cgroups()
-        .children()
-        .into_iter()
-        .filter(of_this_job)
-        .try_for_each(|cgroup| cgroup.remove())
-}
-
-/// Slurm has ended them all, unless its stepd was killed or a login hid in a cgroup that it made,
-/// which v1 allows. Any such login would keep GPUs that are about to be somebody else's.
-fn end_logins(record: &JobRecord) {
-    for _ in 0..100 {
-        let pids = logins_in(record);
-        if pids.is_empty() {
-            return;
-        }
-        for pid in pids.into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())) {
-            let _ = kill_process(pid, Signal::KILL);
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    tracing::error!("processes of logins to job {} would not end", record.id);
-}
-
-/// Looks only at the cgroups that never hold the slurmstepd itself.
-pub(super) fn logins_in(record: &JobRecord) -> Vec<u32> {
-    let tracking = record
-        .cgroups
-        .adopted
-        .iter()
-        .filter(|cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer"));
-    let ours = record.cgroups.joined.iter().filter(|cgroup| own_devices_cgroups().contains(cgroup));
-    tracking.chain(ours).flat_map(Cgroup::subtree).flat_map(|cgroup| cgroup.pids()).collect()
 }
 
 fn step_name(step: u32) -> String {

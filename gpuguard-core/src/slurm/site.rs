@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use super::{command, slurmd};
+use super::installation::Installation;
+use super::options::Options;
+use super::{command, discovery};
 use crate::error::{Context, Error, Result, if_present};
 use crate::gpu::Inventory;
 use crate::processes::Process;
@@ -21,15 +23,15 @@ const MAX_INCLUDE_DEPTH: usize = 8;
 pub struct Slurmd {
     pub pid: u32,
     pub program: PathBuf,
-    arguments: Vec<OsString>,
-    /// The slurm.conf that its arguments or its environment name.
-    named_configuration: Option<PathBuf>,
+    pub installation: Installation,
+    options: Options,
 }
 
 pub struct Site {
     pub slurmd: Slurmd,
     pub is_configless: bool,
-    /// The directory of slurmd's own slurm.conf.
+    /// slurmd's own slurm.conf, and its directory.
+    file: PathBuf,
     pub directory: PathBuf,
     /// What the controller is running with.
     pub settings: Result<Keys>,
@@ -67,19 +69,17 @@ impl Slurmd {
             let words = bytes.split(|&byte| byte == 0).filter(|word| !word.is_empty());
             Some(words.map(|word| OsStr::from_bytes(word).to_owned()).collect())
         };
-        let arguments: Vec<OsString> = words("cmdline")?.into_iter().skip(1).collect();
-        let by_argument =
-            arguments.iter().skip_while(|word| *word != "-f").nth(1).map(PathBuf::from);
-        let by_variable = words("environ")?
-            .iter()
-            .find_map(|entry| Some(PathBuf::from(entry.to_str()?.strip_prefix("SLURM_CONF=")?)));
-        let program = process.program()?.to_str()?.trim_end_matches(" (deleted)").into();
-        Some(Self {
-            pid: process.pid,
-            program,
-            arguments,
-            named_configuration: by_argument.or(by_variable),
-        })
+        let options = Options::parse(words("cmdline")?.into_iter().skip(1));
+        let environment = words("environ")?;
+        let variable = |name: &str| match &options.configuration {
+            Some(file) if name == "SLURM_CONF" => Some(file.to_str()?.to_owned()),
+            _ => environment.iter().find_map(|entry| {
+                Some(entry.to_str()?.strip_prefix(name)?.strip_prefix('=')?.to_owned())
+            }),
+        };
+        let program: PathBuf = process.program()?.to_str()?.trim_end_matches(" (deleted)").into();
+        let installation = Installation::of(&program, variable);
+        Some(Self { pid: process.pid, program, installation, options })
     }
 
     /// The file of the plugin that it has loaded, which ends in " (deleted)" after an upgrade.
@@ -91,26 +91,9 @@ impl Slurmd {
     }
 
     pub fn scontrol(&self, arguments: &[&str]) -> Result<String> {
-        let mut scontrol = command::beside(&self.program, "scontrol");
-        scontrol
-            .args(arguments)
-            .envs(self.named_configuration.iter().map(|path| ("SLURM_CONF", path)));
+        let mut scontrol = self.installation.command("scontrol");
+        scontrol.args(arguments);
         command::output(scontrol, PATIENCE)
-    }
-
-    /// For a node where the plugin has not done it. It reads gres.conf as that is now.
-    pub fn ask_for_inventory(&self) -> Result<Inventory> {
-        let cached = self.names_a_server().then(|| CACHED_CONFIGURATION.into());
-        let configuration = self.named_configuration.clone().or(cached).map(Into::into);
-        slurmd::ask_for_inventory(
-            Command::new(&self.program),
-            self.arguments.iter().cloned(),
-            configuration,
-        )
-    }
-
-    fn names_a_server(&self) -> bool {
-        self.arguments.iter().any(|word| word.as_bytes().starts_with(b"--conf-server"))
     }
 }
 
@@ -122,14 +105,21 @@ impl Site {
         let local =
             [controllers, Some(USUAL_CONFIGURATION)].into_iter().flatten().map(PathBuf::from);
         let file = slurmd
-            .named_configuration
-            .clone()
-            .or_else(|| local.filter(|_| !slurmd.names_a_server()).find(|path| path.exists()))
+            .installation
+            .configuration()
+            .map(Path::to_owned)
+            .or_else(|| local.filter(|_| !slurmd.options.names_a_server).find(|path| path.exists()))
             .unwrap_or(CACHED_CONFIGURATION.into());
         let directory = file.parent().unwrap_or(Path::new("/")).to_owned();
         let is_configless =
             file == Path::new(CACHED_CONFIGURATION) || directory.ends_with("conf-cache");
-        Ok(Self { slurmd, is_configless, directory, settings })
+        Ok(Self { slurmd, is_configless, file, directory, settings })
+    }
+
+    /// For a node where the plugin has not done it. It reads gres.conf as that is now.
+    pub fn ask_for_inventory(&self) -> Result<Inventory> {
+        let Slurmd { program, options, installation, .. } = &self.slurmd;
+        discovery::ask_for_inventory(program, options, installation, &self.file)
     }
 
     pub fn plugstack(&self) -> PathBuf {
@@ -140,16 +130,21 @@ impl Site {
 
 /// What the cgroup.conf in `directory` says. A node's own may differ from the controller's.
 pub fn constrains_devices(directory: &Path) -> Result<bool> {
-    let text = with_includes(directory, "cgroup.conf", 0)?;
+    let text = with_includes(&directory.join("cgroup.conf"))?;
     Ok(Keys::parse(&text).is_on("constraindevices"))
 }
 
-fn with_includes(directory: &Path, name: &str, depth: usize) -> Result<String> {
+/// One of Slurm's files, with the text of each that it includes. An absent one is empty.
+pub fn with_includes(file: &Path) -> Result<String> {
+    follow(&file.with_file_name(""), file.file_name().unwrap_or_default().as_ref(), 0)
+}
+
+fn follow(directory: &Path, name: &Path, depth: usize) -> Result<String> {
     let path = directory.join(name);
     let bytes = if_present(std::fs::read(&path)).cannot_at("read", &path)?.unwrap_or_default();
     let expand = |line: &str| match StackLine::parse(line) {
         Some(StackLine::Include(file)) if depth < MAX_INCLUDE_DEPTH => {
-            with_includes(directory, file, depth + 1)
+            follow(directory, file.as_ref(), depth + 1)
         }
         _ => Ok(format!("{line}\n")),
     };

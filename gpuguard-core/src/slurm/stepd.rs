@@ -13,6 +13,7 @@ use rustix::net::{
     SocketFlags, SocketType,
 };
 
+use crate::cgroup::Cgroup;
 use crate::ids::Uid;
 use crate::record::Supervisor;
 
@@ -63,6 +64,18 @@ impl Stepd {
             return Err(io::Error::other("slurmstepd does not speak this protocol version"));
         }
         Ok(stepd)
+    }
+
+    /// The step's owner, and the cgroups of its slurmstepd. That process answers after they are
+    /// read, which proves that they are not those of a later one with its pid.
+    pub fn describe_if_running(
+        supervisor: &Supervisor,
+        patience: Duration,
+    ) -> io::Result<Option<(Uid, Vec<Cgroup>)>> {
+        let mut stepd = Self::connect(supervisor, patience)?;
+        let cgroups = Cgroup::all_of(supervisor.pid).map_err(io::Error::other)?;
+        let owner = stepd.owner()?;
+        Ok(stepd.is_running()?.then_some((owner, cgroups)))
     }
 
     pub fn is_running(&mut self) -> io::Result<bool> {

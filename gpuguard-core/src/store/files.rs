@@ -24,13 +24,13 @@ pub(super) struct Versioned<T> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Readers {
+pub(crate) enum Readers {
     Root,
     RootAnd(Uid),
     Everyone,
 }
 
-pub(super) fn read<T: DeserializeOwned>(directory: &TrustedDir, name: &str) -> Result<Option<T>> {
+pub(crate) fn read<T: DeserializeOwned>(directory: &TrustedDir, name: &str) -> Result<Option<T>> {
     let text = directory.read(name, MAX_FILE_BYTES, Links::Refuse)?;
     text.map(|text| decode(&text).cannot_at("read", directory.path().join(name))).transpose()
 }
@@ -49,7 +49,7 @@ pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
 }
 
 /// Writes beside the file and renames, so that a reader sees the old content or the new.
-pub(super) fn replace(
+pub(crate) fn replace(
     directory: &Path,
     name: &str,
     content: &impl Serialize,

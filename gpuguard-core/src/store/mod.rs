@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! inventory.json        the node's GPUs
+//! learning              there while slurmd is finding them out
 //! jobs/UID/JOB.json     the records; the owner may read them, through an ACL
 //! jobs/UID/.index.json  their order
 //! jobs/UID/.JOB.starting  a job that will soon have a record
@@ -9,20 +10,22 @@
 //! private/              root's alone: locks, and what the prolog leaves for the job
 //! ```
 
-mod files;
+pub(crate) mod files;
 mod listing;
+mod lock;
 mod standing;
 
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 pub use files::decode;
 use files::{Readers, grant, read, remove, replace};
 pub use listing::{Entry, Listing};
+pub use lock::Lock;
 pub use standing::StandingChoice;
 
 use crate::error::{Context, Result};
@@ -33,7 +36,10 @@ use crate::record::JobRecord;
 use crate::trusted::{Links, TrustedDir};
 
 const INDEX: &str = ".index.json";
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LEARNING: &str = "learning";
+/// Longer than slurmd takes to give up. An older marker is that of a slurmd which was killed.
+const LEARNING_LIFE: Duration = Duration::from_secs(180);
 const INVENTORY: &str = "inventory.json";
 
 pub struct Store {
@@ -84,16 +90,7 @@ impl Store {
     /// The lock files are out of the users' reach, since a reader could hold the lock for ever.
     pub fn lock_named(&self, name: &str) -> Result<Lock> {
         let path = self.make_directory("private", Readers::Root)?.join(format!("{name}.lock"));
-        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
-        let file = file.cannot_at("open", &path)?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while let Err(error) = file.try_lock() {
-            if Instant::now() > deadline {
-                return Err(error).cannot_at("lock", &path);
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        Ok(Lock(file))
+        Lock::take(&path, LOCK_PATIENCE).cannot_at("lock", &path)
     }
 
     pub fn inventory(&self) -> Result<Option<Inventory>> {
@@ -113,8 +110,46 @@ impl Store {
         )
     }
 
-    pub fn remove_inventory(&self) -> Result<()> {
-        remove(&self.inventory_path())
+    /// Removes the inventory, since an older map could name somebody else's card.
+    pub fn begin_learning(&self) -> Result<()> {
+        let marked = self.make_directory("", Readers::Everyone).and_then(|root| {
+            File::create(root.join(LEARNING)).cannot_at("create", root.join(LEARNING))
+        });
+        remove(&self.inventory_path()).and(marked.map(drop))
+    }
+
+    pub fn end_learning(&self) -> Result<()> {
+        remove(&self.root.join(LEARNING))
+    }
+
+    pub fn is_learning(&self) -> bool {
+        let since = std::fs::metadata(self.root.join(LEARNING)).and_then(|file| file.modified());
+        since.is_ok_and(|since| since.elapsed().unwrap_or_default() < LEARNING_LIFE)
+    }
+
+    pub fn wait_while_learning(&self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        while self.is_learning() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(250));
+        }
+    }
+
+    /// When a job on this node last began or ended, or one of `owner`'s began or ended a step.
+    pub fn last_activity(&self, owner: Uid) -> Option<SystemTime> {
+        let changed = |name: &str| std::fs::metadata(self.root.join(name)).ok()?.modified().ok();
+        changed("private").max(changed(&format!("jobs/{owner}")))
+    }
+
+    pub fn is_starting(&self, owner: Uid, id: &JobId) -> bool {
+        self.marker_path(owner, id).exists()
+    }
+
+    pub fn unmark_starting(&self, owner: Uid, id: &JobId) -> Result<()> {
+        remove(&self.marker_path(owner, id))
+    }
+
+    fn marker_path(&self, owner: Uid, id: &JobId) -> PathBuf {
+        self.root.join(format!("jobs/{owner}/{}", marker_name(id)))
     }
 
     pub fn put_handover(&self, id: &JobId, handover: &Handover) -> Result<()> {
@@ -175,15 +210,6 @@ impl Store {
     }
 }
 
-pub struct Lock(File);
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough: the host may have forked, and its child shares the lock.
-        let _ = self.0.unlock();
-    }
-}
-
 pub struct OwnersRecords<'a> {
     store: &'a Store,
     owner: Uid,
@@ -213,10 +239,6 @@ impl OwnersRecords<'_> {
         let path = self.directory()?.join(marker_name(id));
         let marker = OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
         marker.cannot_at("create", &path).map(drop)
-    }
-
-    pub fn unmark_starting(&self, id: &JobId) -> Result<()> {
-        remove(&self.store.root.join(format!("jobs/{}/{}", self.owner, marker_name(id))))
     }
 
     pub fn announce(&self, id: &JobId, port: u16) -> Result<()> {

@@ -1,9 +1,11 @@
 //! The calls that need `unsafe`, each behind a safe function. No other module of the core has any.
 
 pub mod bpf;
+pub mod child;
 pub mod passwd;
 pub mod process;
 pub mod syslog;
+pub mod thread;
 
 use std::io;
 

@@ -9,11 +9,12 @@ use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::login::pam_options::Options;
-use gpuguard_core::settings::{self, Settings};
+use gpuguard_core::settings::Settings;
 
 use super::{Mode, Planner, Reader, lines};
 use crate::system;
 
+const AUTHSELECT: &str = "/etc/authselect";
 const FENCED_SERVICES: [&str; 5] = ["login", "cron", "crond", "atd", "systemd-user"];
 
 impl Planner {
@@ -39,17 +40,14 @@ impl Planner {
         }
 
         let session = lines::pam("session", "required", &options, settings);
-        let peers: Vec<_> =
-            stack.iter().filter(|line| line.rule.is("account", pam::PEER)).collect();
-        for option in peers.iter().flat_map(|line| &line.rule.arguments) {
-            match Options::parse(std::slice::from_ref(option)) {
-                Ok(_) => options.push(option.clone()),
-                Err(why) => {
-                    self.remarks.push(format!("Dropped from pam_slurm_adopt's line: {why}."))
-                }
-            }
+        let peers: Vec<_> = stack.iter().filter(|line| line.rule.is_peer_in(&service)).collect();
+        options.extend(self.carried_options(&peers));
+        // Only our first line refuses. The others leave a user with no job to the site's modules.
+        let lenient = [&options[..], &["action_no_jobs=ignore".to_owned()]].concat();
+        if !peers.is_empty() && peers.iter().all(|line| line.rule.ignores_no_job()) {
+            options.clone_from(&lenient);
         }
-        self.note_bypass(&stack);
+        self.check_peers_are_ours_to_replace(&peers, &service);
         // Where the module stands twice, the first refusal must be the last.
         let control = if peers.iter().all(|line| line.rule.only_refuses()) {
             "required"
@@ -58,7 +56,7 @@ impl Planner {
         };
         let account = lines::pam("account", control, &options, settings);
         for file in peers.iter().map(|line| &line.file).collect::<BTreeSet<_>>() {
-            self.take_over(file, &options)?;
+            self.take_over(file, &service, &lenient)?;
         }
         self.edit_pam(&service, |text| marked::prepend(text, &account))?;
         if Version::of_this_node() == Version::V1 {
@@ -73,48 +71,60 @@ impl Planner {
         if self.mode == Mode::Pam {
             self.edit_pam(&service, |text| marked::append(text, &session))?;
         }
-        Ok(())
+        self.compare_access(&service, settings)
     }
 
-    /// Sites let their administrators past pam_slurm_adopt, and our lines come before that.
-    fn note_bypass(&mut self, stack: &[Located]) {
-        let rules: Vec<&Rule> =
-            stack.iter().map(|line| &line.rule).filter(|rule| rule.kind == "account").collect();
-        let Some(peer) = rules.iter().position(|rule| rule.runs(pam::PEER)) else { return };
-        let skips_peer = |(position, rule): (usize, &&Rule)| {
-            rule.can_end_the_stack() || position + rule.longest_jump() >= peer
-        };
-        if !rules[peer].only_refuses() || rules[..peer].iter().enumerate().any(skips_peer) {
-            let effect = "PAM admits some users without pam_slurm_adopt's consent, and gpuguard will admit only the exempt";
-            match self.has_own_settings {
-                true => self.remarks.push(format!("Warning: {effect}.")),
-                false => self.obstacles.push(format!(
-                    "{effect}; name them in exempt_groups or exempt_users in {}",
-                    settings::PATH
-                )),
+    fn carried_options(&mut self, peers: &[&Located]) -> Vec<String> {
+        let mut carried = Vec::new();
+        for option in peers.iter().flat_map(|line| &line.rule.arguments) {
+            let is_ours_to_set = ["service=", "action_no_jobs="]
+                .iter()
+                .any(|key| option.to_lowercase().starts_with(key));
+            match Options::parse(std::slice::from_ref(option)) {
+                Ok(_) if is_ours_to_set || carried.contains(option) => {}
+                Ok(_) => carried.push(option.clone()),
+                Err(why) => {
+                    self.remarks.push(format!("Dropped from pam_slurm_adopt's line: {why}."))
+                }
+            }
+        }
+        carried
+    }
+
+    fn check_peers_are_ours_to_replace(&mut self, peers: &[&Located], service: &str) {
+        let own_file = in_etc(service.as_ref());
+        for line in peers.iter().filter(|line| in_etc(&line.file) != own_file) {
+            let own_file = own_file.display();
+            if line.file.canonicalize().is_ok_and(|file| file.starts_with(AUTHSELECT)) {
+                self.obstacles.push(format!(
+                "{line} is authselect's, which would refuse or overwrite an edit; move that line from your authselect profile to {own_file}"
+            ));
+            } else if line.rule.option("service").as_deref() == Some("*") {
+                self.obstacles.push(format!(
+                "{line} keeps users with no job out of other services too, and gpuguard takes over only for sshd; give each service's file a line of its own, {own_file} included"
+            ));
             }
         }
     }
 
     /// Each line gets a successor, so that jumps over it still land where they did. A `sufficient`
     /// one is how users with jobs get past the site's later modules, so ours goes on doing that.
-    fn take_over(&mut self, file: &Path, options: &[String]) -> Result<()> {
-        let replace =
-            |line: &str| match Rule::parse(line).filter(|rule| rule.is("account", pam::PEER)) {
-                _ if line.contains(pam::PEER) && line.trim_end().ends_with('\\') => {
-                    fail!(
-                        "pam_slurm_adopt's line in {} is continued on the next; join the two",
-                        file.display()
-                    )
-                }
-                Some(rule) if rule.only_refuses() => {
-                    Ok(marked::in_place_of(line, "account [default=ignore] pam_permit.so\n"))
-                }
-                Some(rule) => {
-                    Ok(marked::in_place_of(line, &lines::module("account", &rule.control, options)))
-                }
-                None => Ok(line.to_owned()),
-            };
+    fn take_over(&mut self, file: &Path, service: &str, options: &[String]) -> Result<()> {
+        let replace = |line: &str| match Rule::parse(line).filter(|rule| rule.is_peer_in(service)) {
+            _ if line.contains(pam::PEER) && line.trim_end().ends_with('\\') => {
+                fail!(
+                    "pam_slurm_adopt's line in {} is continued on the next; join the two",
+                    file.display()
+                )
+            }
+            Some(rule) if rule.only_refuses() => {
+                Ok(marked::in_place_of(line, "account [default=ignore] pam_permit.so\n"))
+            }
+            Some(rule) => {
+                Ok(marked::in_place_of(line, &lines::module("account", &rule.control, options)))
+            }
+            None => Ok(line.to_owned()),
+        };
         let text: Result<String> =
             self.pam_text(file)?.split_inclusive('\n').map(replace).collect();
         let text = text?;
@@ -130,7 +140,7 @@ impl Planner {
     }
 
     /// The distribution's own file is copied to /etc, and never edited.
-    fn pam_text(&self, file: &Path) -> Result<String> {
+    pub(super) fn pam_text(&self, file: &Path) -> Result<String> {
         let vendors = || {
             system::read_text(
                 &Path::new(pam::VENDOR_DIRECTORY).join(file.file_name().unwrap_or_default()),

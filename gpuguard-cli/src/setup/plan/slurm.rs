@@ -7,9 +7,10 @@ use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::slurm::site::{Site, release_of};
 
-use super::{Planner, Reader};
+use super::{Planner, Reader, lines};
 use crate::{doctor, plugin, system};
 
+const DELEGATE_DROP_IN: &str = "/etc/systemd/system/slurmd.service.d/gpuguard-delegate.conf";
 /// statfs's numbers for ext, XFS, Btrfs, F2FS, ZFS, tmpfs, ramfs and overlay.
 const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0xef53,
@@ -38,6 +39,14 @@ impl Planner {
                 "restarting slurmd would kill its jobs; give slurmd.service KillMode=process"
                     .into(),
             );
+        }
+
+        // Without it, systemd may move a job's processes out of their devices cgroup at any reload.
+        let drop_in = Path::new(DELEGATE_DROP_IN);
+        if Version::of_this_node() == Version::V1
+            && (drop_in.exists() || !doctor::slurmd_is_delegated()?)
+        {
+            self.replace(drop_in, Reader::Systemd, lines::DELEGATE)?;
         }
 
         let file = site.plugstack();

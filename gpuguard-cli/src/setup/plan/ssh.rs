@@ -7,8 +7,8 @@ use gpuguard_cli::files::sshd::{self as sshd_files, Directives};
 use gpuguard_core::error::Result;
 use gpuguard_core::settings::Settings;
 
-use super::{Planner, Reader, lines};
-use crate::installed;
+use super::{Planner, Reader, USE_PAM, lines};
+use crate::{installed, selinux};
 
 impl Planner {
     pub(super) fn force_command(&mut self, settings: &Settings) -> Result<()> {
@@ -19,17 +19,18 @@ impl Planner {
                 format!("sshd has an {source}, whose keys the helper cannot see and would refuse")
             })
             .collect();
-        for (file, directives) in sshd_files::files(&|file| self.text(file))? {
-            let keywords = directives.conflicts_with(installed::HELPER).into_iter();
+        for (file, directives) in self.sshd.launch.files(&|file| self.text(file))? {
+            let keywords = directives.conflicts_with(installed::HELPER, settings).into_iter();
             obstacles.extend(keywords.map(|keyword| sshd_files::conflict_in(&file, keyword)));
         }
         if installed::helper_is_on_nosuid_mount() {
             obstacles.push(format!("{} is on a nosuid mount", installed::helper().display()));
         }
-        self.obstacles.extend(obstacles.into_iter().map(|obstacle| obstacle + "; use --mode pam"));
+        obstacles.extend(selinux::keeps_users_from_the_helper());
+        self.obstacles.extend(obstacles.into_iter().map(|obstacle| obstacle + USE_PAM));
 
         let forced = lines::force_command(settings, &installed::helper());
-        self.add_to_ssh(sshd_files::MAIN.as_ref(), Reader::Sshd, lines::ACCEPT_ENV, &forced)?;
+        self.add_to_ssh(&self.sshd.launch.main_file(), Reader::Sshd, lines::ACCEPT_ENV, &forced)?;
         self.add_to_ssh(sshd_files::CLIENT_MAIN.as_ref(), Reader::Ssh, lines::SEND_ENV, "")
     }
 

@@ -1,9 +1,9 @@
-//! A thread inside one of Slurm's daemons.
+//! A thread inside another program, such as one of Slurm's daemons.
 
 use std::io;
 use std::mem::MaybeUninit;
 
-/// Starts a detached thread that takes no signal, since Slurm expects its own threads to get them.
+/// Starts a detached thread that takes no signal, since the host expects its own threads to get them.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `all` is filled before it is read, and the call fills `before`.

@@ -1,0 +1,150 @@
+//! PAM's stack for sshd: our lines are there, and nothing gets a login past them.
+
+use gpuguard_cli::files::pam::{self, Located};
+use gpuguard_core::cgroup::Version;
+use gpuguard_core::login::pam_options::Options;
+use gpuguard_core::settings::Settings;
+
+use super::{Check, Report, SET_UP};
+use crate::installed;
+
+pub fn examine_module(report: &mut Report, stack: &[Located], service: &str, settings: &Settings) {
+    if !installed::pam_module_exists(pam::MODULE) {
+        report.problem(
+            Check::Pam,
+            format!("{} is not among PAM's modules", pam::MODULE),
+            "reinstall gpuguard",
+        );
+    }
+    for Located { file, rule, .. } in stack.iter().filter(|line| line.rule.runs(pam::MODULE)) {
+        let fix = format!("mend the line in {}", file.display());
+        match Options::parse(&rule.arguments) {
+            Err(why) => report.problem(Check::Pam, why, fix),
+            Ok(options) if !options.applies_to(service) => {
+                report.problem(
+                    Check::Pam,
+                    format!("our {} line does not apply to the service {service}", rule.kind),
+                    fix,
+                );
+            }
+            Ok(_) => {}
+        }
+    }
+    if !settings.audit
+        && Version::of_this_node() == Version::V1
+        && !stack.iter().any(|line| line.rule.is_fence_line())
+    {
+        report.advice(
+            Check::Pam,
+            "without our `fence` line, root's ssh sessions reach no GPU on cgroup v1",
+            SET_UP,
+        );
+    }
+}
+
+pub fn examine_account_order(
+    report: &mut Report,
+    stack: &[Located],
+    service: &str,
+    settings: &Settings,
+) {
+    let lines = || stack.iter().filter(|line| line.rule.kind == "account");
+    let is_ours = |line: &Located| line.rule.runs(pam::MODULE) && line.rule.is_binding();
+    if let Some(peer) = lines().find(|line| line.rule.is_peer_in(service)) {
+        report.problem(
+            Check::Pam,
+            format!(
+                "pam_slurm_adopt in {} moves logins too, perhaps to another job",
+                peer.file.display()
+            ),
+            SET_UP,
+        );
+    }
+    if let Some(position) =
+        stack.iter().position(|line| line.rule.kind == "account" && is_ours(line))
+    {
+        examine_jumps(report, stack, position, settings);
+    }
+    if let Some(lenient) =
+        lines().find(|line| is_ours(line)).filter(|line| line.rule.ignores_no_job())
+    {
+        let message = format!(
+            "{lenient} has action_no_jobs=ignore, so only the other modules can refuse a user with no job"
+        );
+        report.advice(Check::Pam, message, format!("unless that is meant, {SET_UP}"));
+    }
+    if !lines().any(is_ours) {
+        report.problem(
+            Check::Pam,
+            "no required account line of ours refuses users who have no job",
+            SET_UP,
+        );
+    } else if let Some(early) =
+        lines().take_while(|line| !is_ours(line)).find(|line| line.rule.can_end_the_stack())
+    {
+        let message = format!(
+            "{} in {} can admit users before our account line runs",
+            early.rule.module,
+            early.file.display()
+        );
+        report.problem(Check::Pam, message, "move our lines above it");
+    }
+}
+
+pub fn examine_session_order(
+    report: &mut Report,
+    stack: &[Located],
+    position: usize,
+    settings: &Settings,
+) {
+    examine_jumps(report, stack, position, settings);
+    let (before, from_ours) = stack.split_at(position);
+    if let Some(systemd) = from_ours.iter().find(|line| line.rule.is("session", "pam_systemd.so")) {
+        let message = format!(
+            "pam_systemd in {} runs after our session line, and moves logins out of their jobs",
+            systemd.file.display()
+        );
+        report.problem(Check::Pam, message, "move our session lines to the end");
+    }
+    if let Some(early) =
+        before.iter().find(|line| line.rule.kind == "session" && line.rule.can_end_the_stack())
+    {
+        let message = format!(
+            "{} in {} can end the session stack before our line runs",
+            early.rule.module,
+            early.file.display()
+        );
+        report.problem(Check::Pam, message, "make that line optional");
+    }
+    if from_ours.first().is_some_and(|ours| !ours.rule.is_binding()) {
+        report.problem(
+            Check::Pam,
+            "our session line is not required, so a login that cannot be confined goes on",
+            SET_UP,
+        );
+    }
+}
+
+/// Finds the lines that can jump over the one at `position`, for a user who is not exempt.
+fn examine_jumps(report: &mut Report, stack: &[Located], position: usize, settings: &Settings) {
+    let Some((ours, before)) = stack[..=position].split_last() else { return };
+    let alike = before
+        .iter()
+        .rev()
+        .filter(|line| line.rule.kind == ours.rule.kind && line.level == ours.level);
+    for (line, distance) in alike.zip(1..) {
+        let is_for_the_exempt = line.rule.passes_only_the_exempt(settings)
+            && line.rule.control.contains("default=ignore");
+        if line.rule.longest_jump() >= distance && !is_for_the_exempt {
+            let message = format!(
+                "{line} can jump over our {} line for users who are not exempt",
+                ours.rule.kind
+            );
+            report.problem(
+                Check::Pam,
+                message,
+                format!("shorten that jump, or if setup wrote it, {SET_UP}"),
+            );
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The policy module that lets sshd adopt logins where SELinux is on.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpuguard_core::error::{Context, Result};
+
+use crate::setup::state;
+use crate::{installed, system};
+
+const ENFORCE: &str = "/sys/fs/selinux/enforce";
+const CONFIGURATION: &str = "/etc/selinux/config";
+/// semodule compiles the system's whole policy anew.
+const PATIENCE: Duration = Duration::from_secs(900);
+
+/// A kernel may show SELinux's files with no policy loaded, and a chroot may have its host's.
+pub fn is_enabled() -> bool {
+    let has_context =
+        || std::fs::read("/proc/self/attr/current").is_ok_and(|context| context.contains(&b':'));
+    Path::new(ENFORCE).exists() && Path::new(CONFIGURATION).exists() && has_context()
+}
+
+pub fn is_enforcing() -> bool {
+    std::fs::read(ENFORCE).is_ok_and(|state| state.starts_with(b"1"))
+}
+
+/// The kernel takes only a context whose type its policy has.
+pub fn is_in_force() -> bool {
+    std::fs::write("/sys/fs/selinux/context", "system_u:object_r:gpuguard_state_t:s0").is_ok()
+}
+
+pub fn is_loaded_by_setup() -> bool {
+    loaded_copy().exists() && (is_in_force() || !is_enabled())
+}
+
+pub fn load() -> Result<()> {
+    let (file, copy) = (installed::selinux_module(), loaded_copy());
+    let policy = system::read_text(&file)?;
+    if is_in_force() && state::read(&copy)?.as_ref() == Some(&policy) {
+        return Ok(());
+    }
+    system::say("Loading the SELinux module, which can take a minute.");
+    semodule(&["--install", &file.to_string_lossy()])?;
+    installed::make_state_directory()?;
+    relabel_own_files();
+    state::write(&copy, &policy, 0o644)
+}
+
+/// A module that somebody loaded by hand stays.
+pub fn unload() -> Result<()> {
+    if !loaded_copy().exists() {
+        return Ok(());
+    }
+    let is_listed = |modules: String| modules.split_whitespace().any(|name| name == "gpuguard");
+    if is_in_force() && is_enabled() || semodule(&["--list-modules"]).is_ok_and(is_listed) {
+        semodule(&["--remove", "gpuguard"])?;
+        relabel_own_files();
+    }
+    std::fs::remove_file(loaded_copy()).cannot_at("remove", loaded_copy())
+}
+
+/// Gives each of `paths`, and all below it, the label that the policy has for it.
+pub fn relabel(paths: &[&Path]) {
+    if is_enabled() {
+        let paths = paths.iter().filter_map(|path| path.to_str());
+        let arguments: Vec<&str> = ["-R", "-i"].into_iter().chain(paths).collect();
+        system::run("restorecon", &arguments).map_or_else(|error| system::warn(&error.0), drop);
+    }
+}
+
+/// The helper runs in its caller's domain, and a confined one cannot change its uid.
+pub fn keeps_users_from_the_helper() -> Option<String> {
+    let configuration =
+        system::read_text(CONFIGURATION.as_ref()).ok().filter(|_| is_enforcing())?;
+    let kind =
+        configuration.lines().rev().find_map(|line| line.trim().strip_prefix("SELINUXTYPE="))?;
+    let logins = system::read_text(&Path::new("/etc/selinux").join(kind).join("seusers")).ok()?;
+    let user =
+        logins.lines().find_map(|line| line.strip_prefix("__default__:")?.split(':').next())?;
+    (user != "unconfined_u")
+        .then(|| format!("SELinux confines ordinary users as {user}, which cannot run the helper"))
+}
+
+fn relabel_own_files() {
+    relabel(&["/run/gpuguard".as_ref(), installed::STATE.as_ref()]);
+}
+
+fn semodule(arguments: &[&str]) -> Result<String> {
+    system::run_patiently("semodule", arguments, PATIENCE)
+}
+
+/// What setup last loaded, by which it knows that an upgrade has brought another.
+fn loaded_copy() -> PathBuf {
+    Path::new(installed::STATE).join("gpuguard.cil")
+}

@@ -1,0 +1,224 @@
+//! What the plugin does inside slurmd, round after round: it keeps the node's inventory, and
+//! gives a complete record to each job that lacks one. A round with nothing to mend reads a few
+//! files, and asks nobody anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::controller::JobReport;
+use super::extern_step::{self, ExternStep, own_devices_cgroups};
+use super::installation::Installation;
+use super::options::Options;
+use super::recorder::StartingJob;
+use super::stepd::Stepd;
+use super::{discovery, ending, site};
+use crate::cgroup::Cgroup;
+use crate::error::{Context, Error, Result};
+use crate::fail;
+use crate::gpu::Inventory;
+use crate::record::JobRecord;
+use crate::settings::Settings;
+use crate::store::Store;
+
+const ROUND: Duration = Duration::from_secs(10);
+/// A controller that comes back must not meet every node's questions at once.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const STEPD_PATIENCE: Duration = Duration::from_secs(2);
+
+/// It serves one loading of slurmd's configuration.
+#[derive(Clone)]
+pub struct Caretaker {
+    installation: Installation,
+    configuration: PathBuf,
+    /// As slurmd loaded them.
+    gres_lines: Result<String>,
+    constrained: Option<bool>,
+    inventory: Option<Inventory>,
+    is_stored: bool,
+    learning: Retry,
+    /// By the pid of each extern step that lacks a complete record.
+    recording: BTreeMap<u32, Retry>,
+    next_round: Instant,
+}
+
+/// When to try next, after a pause that doubles each time.
+#[derive(Clone, Default)]
+struct Retry(Option<(Instant, Duration)>);
+
+impl Caretaker {
+    /// Call it as soon as slurmd has loaded its configuration. It starts no program.
+    pub fn begin(store: &Store) -> Result<Self> {
+        store.begin_learning().unwrap_or_else(log);
+        let installation = Installation::of_this_process()?;
+        // slurmd has put its configuration's path in its environment, that of its cache if it is configless.
+        let configuration = installation
+            .configuration()
+            .ok_or(Error("slurmd has not set SLURM_CONF".into()))?
+            .to_owned();
+        Ok(Self {
+            gres_lines: discovery::gres_lines(&configuration),
+            constrained: site::constrains_devices(&configuration.with_file_name("")).ok(),
+            installation,
+            configuration,
+            inventory: None,
+            is_stored: false,
+            learning: Retry::default(),
+            recording: BTreeMap::new(),
+            next_round: Instant::now(),
+        })
+    }
+
+    /// Does a round if one is due, and gives the time until the next.
+    pub fn work(&mut self, store: &Store) -> Duration {
+        if Instant::now() >= self.next_round {
+            // After the first round, the marker is a later slurmd's, and this one is about to leave.
+            let is_first = self.learning.0.is_none();
+            if is_first || !store.is_learning() {
+                self.keep_inventory(store).unwrap_or_else(log);
+                if is_first {
+                    store.end_learning().unwrap_or_else(log);
+                }
+                self.keep_records(store).unwrap_or_else(log);
+            }
+            self.next_round = Instant::now() + ROUND;
+        }
+        self.next_round.saturating_duration_since(Instant::now())
+    }
+
+    fn keep_inventory(&mut self, store: &Store) -> Result<()> {
+        if self.is_stored && matches!(store.inventory(), Ok(Some(_))) {
+            return Ok(());
+        }
+        if self.inventory.is_none() && self.learning.is_due() {
+            self.installation.record().unwrap_or_else(log);
+            let (slurmd, options) = (Path::new("/proc/self/exe"), Options::of_this_process());
+            let learned = discovery::ask_for_inventory(
+                slurmd,
+                &options,
+                &self.installation,
+                &self.configuration,
+            )?;
+            self.check_unedited()?;
+            self.inventory = Some(Inventory { constrained: self.constrained, ..learned });
+        }
+        let Some(inventory) = &self.inventory else { return Ok(()) };
+        store.put_inventory(inventory)?;
+        tracing::info!("this node has {} GPUs", inventory.gpus.len());
+        self.is_stored = true;
+        self.recording.clear();
+        crate::fence::catch_up_with(inventory)
+    }
+
+    fn check_unedited(&self) -> Result<()> {
+        if discovery::gres_lines(&self.configuration)? != self.gres_lines.clone()? {
+            fail!(
+                "the GPUs in Slurm's files have changed since slurmd loaded them, so logins to new jobs get none until it loads them again"
+            );
+        }
+        Ok(())
+    }
+
+    fn keep_records(&mut self, store: &Store) -> Result<()> {
+        let is_auditing = Settings::is_auditing();
+        let mut lacking = extern_step::likely_sockets()?;
+        for owner in store.owners()? {
+            // One that cannot be read is written anew if its job runs, and else goes with the epilog.
+            for record in store.jobs_of(owner).into_iter().flatten().flatten() {
+                let lives = Path::new("/proc").join(record.supervisor.pid.to_string()).exists();
+                if !lives || !lacking.contains(&record.supervisor.socket) {
+                    ending::drop_if_abandoned(store, &record).unwrap_or_else(log);
+                } else if record.shortfall.is_none() && (is_auditing || !record.unfiltered) {
+                    lacking.remove(&record.supervisor.socket);
+                }
+            }
+        }
+        remove_unused_cgroups();
+        let mut steps = if lacking.is_empty() { Vec::new() } else { ExternStep::all()? };
+        steps.retain(|step| lacking.contains(&step.supervisor.socket));
+        let pids: BTreeSet<u32> = steps.iter().map(|step| step.supervisor.pid).collect();
+        self.recording.retain(|pid, _| pids.contains(pid));
+        for step in &steps {
+            let retry = self.recording.entry(step.supervisor.pid).or_default();
+            if let Err(error) = record_running(store, step, retry) {
+                tracing::error!("job {} has no complete record yet: {error}", step.job);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn record_running(store: &Store, step: &ExternStep, retry: &mut Retry) -> Result<()> {
+    let is_new = retry.0.is_none();
+    if !retry.is_due() {
+        return Ok(());
+    }
+    let running = || {
+        Stepd::describe_if_running(&step.supervisor, STEPD_PATIENCE)
+            .cannot_at("ask", &step.supervisor.socket)
+    };
+    // A job that is starting gets a round in which to write its own.
+    let Some((owner, _)) =
+        running()?.filter(|(owner, _)| !(is_new && store.is_starting(*owner, &step.job)))
+    else {
+        return Ok(());
+    };
+    let resolve = || StartingJob::resolve(store, step.clone(), owner, None, JobReport::fetch);
+    let earlier = store.job(owner, &step.job).ok().flatten();
+    let job = match earlier.filter(|record: &JobRecord| record.supervisor == step.supervisor) {
+        None => resolve(),
+        Some(record) => match record.shortfall.is_some().then(resolve) {
+            Some(job) if job.improves_on(&record) => job,
+            _ if record.unfiltered && !Settings::is_auditing() => {
+                StartingJob::from_record(store, step.clone(), record)
+            }
+            _ => return Ok(()),
+        },
+    };
+    // Asked again, since the job may have ended while the controller took its time.
+    running()?.map_or(Ok(()), |(_, cgroups)| job.publish(store, cgroups))
+}
+
+/// Those on v1 whose slurmstepd has gone. The kernel keeps any that still has a login.
+fn remove_unused_cgroups() {
+    let is_unused = |cgroup: &Cgroup| {
+        let pid = cgroup.path.to_str().and_then(|path| path.rsplit('_').next());
+        pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists())
+    };
+    for cgroup in own_devices_cgroups().children().into_iter().filter(is_unused) {
+        let _ = cgroup.remove();
+    }
+}
+
+fn log(error: Error) {
+    tracing::error!("{error}");
+}
+
+impl Retry {
+    /// A yes counts as a try.
+    fn is_due(&mut self) -> bool {
+        self.is_due_at(Instant::now())
+    }
+
+    fn is_due_at(&mut self, now: Instant) -> bool {
+        let pause = match self.0 {
+            Some((tried, pause)) if now < tried + pause => return false,
+            Some((_, pause)) => (2 * pause).min(LONGEST_PAUSE),
+            None => ROUND / 2,
+        };
+        self.0 = Some((now, pause));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tries_grow_rarer_and_never_stop() {
+        let (mut retry, start) = (Retry::default(), Instant::now());
+        let rounds = (0..100).filter(|&round| retry.is_due_at(start + round * ROUND));
+        assert_eq!(rounds.collect::<Vec<_>>(), [0, 1, 2, 4, 8, 16, 32, 62, 92]);
+    }
+}
