@@ -81,7 +81,7 @@ time_launches() {
         for side in $(shuf -e without with); do
             plugin "$side"
             systemctl restart slurmd
-            await 'scontrol show slurmd >/dev/null'
+            await_slurmd
             time_start "job-$side" --gres=gpu:1
             await no_jobs
         done
@@ -97,6 +97,27 @@ time_launches() {
         done
     done
     plugin with
+}
+
+# time_arrays ROUNDS: prints "SIDE MICROSECONDS" until each of 48 jobs runs its script.
+time_arrays() {
+    local side started count
+    for _ in $(seq "$1"); do
+        for side in $(shuf -e without with); do
+            plugin "$side"
+            systemctl restart slurmd
+            await_slurmd
+            install -m 666 /dev/null /run/lab/out/running
+            started=${EPOCHREALTIME/./}
+            as alice sbatch -Q --array=1-48 --mem=20 -o /dev/null --wrap 'echo >>/run/lab/out/running; exec sleep 3000'
+            for count in 1 24 48; do await "mapfile </run/lab/out/running && ((\${#MAPFILE[@]} >= $count))"; done
+            echo "$side $((${EPOCHREALTIME/./} - started))"
+            scancel -u alice
+            await no_jobs
+        done
+    done
+    plugin with
+    systemctl restart slurmd
 }
 
 # A step's slurmstepd outlives its srun, and would slow whatever comes next.

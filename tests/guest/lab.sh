@@ -1,10 +1,30 @@
 # shellcheck shell=bash
 # Functions for the scripts that the tests run as root on the node.
 
+# On the hard site, root's umask is 077, and only the lab's own commands have Slurm in their PATH.
+if [ -d /opt/slurm/bin ] && [ -e /etc/slurm.key ]; then
+    gpuguard() { (umask 077 && PATH=/usr/sbin:/usr/bin exec gpuguard "$@"); }
+    PATH+=:/opt/slurm/bin
+fi
+
 # as USER COMMAND...: without PAM, and outside the fence, as on a login node.
 as() {
-    (cd "/home/$1" && exec setpriv --reuid "$1" --regid "$1" --init-groups \
-        env -i HOME="/home/$1" USER="$1" PATH="$PATH" "${@:2}")
+    (exec setpriv --reuid "$1" --regid "$(id -g "$1")" --init-groups \
+        env -i -C "/home/$1" HOME="/home/$1" USER="$1" PATH="$PATH" "${@:2}")
+}
+
+# use_own_slurm PREFIX NOTIFIES: puts a site's build in the place of Debian's.
+use_own_slurm() {
+    local daemon start=(simple -D)
+    ! "$2" || start=(notify --systemd)
+    ln -sfn /etc/slurm "$1/etc"
+    ln -sf -t /usr/bin "$1"/bin/*
+    for daemon in slurmd slurmctld; do
+        ln -sf -t /usr/sbin "$1/sbin/$daemon"
+        printf '[Service]\nType=%s\nExecStart=\nExecStart=%s %s $%s_OPTIONS\n' "${start[0]}" "$1/sbin/$daemon" "${start[1]}" "${daemon^^}" |
+            install -D -m 644 /dev/stdin /etc/systemd/system/$daemon.service.d/lab-own.conf
+    done
+    systemctl daemon-reload
 }
 
 # await CONDITION: fails after 90 seconds.
@@ -19,6 +39,11 @@ await() {
 no_jobs() {
     local jobs
     jobs=$(squeue -h -o %i) && [ -z "$jobs" ] && ! pgrep -f '^slurmstepd: ' >/dev/null
+}
+
+# Returns once slurmd answers, and the plugin, if it is loaded, has tried to learn the GPUs.
+await_slurmd() {
+    await 'scontrol show slurmd &>/dev/null && [ ! -e /run/gpuguard/learning ]'
 }
 
 requeue_and_hold() {

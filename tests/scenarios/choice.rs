@@ -11,7 +11,8 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_login_can_name_its_job).quick_on_v2().constrained_or_not(),
         scenario!(a_standing_choice_ends_with_its_job)
             .quick_on_v1()
-            .modes(&[Mode::Pam, Mode::ForceCommand]),
+            .modes(&[Mode::Pam, Mode::ForceCommand])
+            .on_every_site(),
         scenario!(one_line_tells_of_a_choice_and_of_servers).quick_on_v2().both_modes(),
         scenario!(a_login_waits_for_a_job_that_is_starting)
             .quick_on_v1()
@@ -20,6 +21,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(the_caller_is_asked_for_as_the_user_and_not_waited_on)
             .quick_on_v1()
             .modes(&[Mode::Pam]),
+        scenario!(no_program_comes_from_a_recorded_pid).quick_on_v2().modes(&[Mode::Pam]),
         scenario!(ssh_from_a_job_stays_in_that_job).two_nodes().on(crate::layouts::two_nodes),
     ]
 }
@@ -164,7 +166,10 @@ fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
     let hanging = "#!/bin/sh\n[ $1 = callerid ] || exit 1\n(echo $(id -un) $(ls /proc/self/fd) >>/run/lab/out/asked) &\nexec sleep 3000\n";
     let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
     let first = node.start("alice", "").id;
-    node.edit("/usr/bin/scontrol", &format!("rm $file; {}chmod +x $file", write("$file", hanging)));
+    node.edit(
+        &node.slurms("scontrol"),
+        &format!("rm $file; {}chmod +x $file", write("$file", hanging)),
+    );
     assert_eq!(local_login(), first);
 
     // Jobs that are on this node alone cannot have made a connection from another machine.
@@ -191,16 +196,31 @@ fn ssh_from_a_job_stays_in_that_job(node: &Node) {
 
     for mode in [Mode::ForceCommand, Mode::Pam] {
         node.set_mode(mode);
+        // An emulated node may need more than the usual second to name the caller.
+        peer.set_settings("exempt_groups = ['gpuadmin']\ncaller_wait_seconds = 60");
         assert_eq!(peer.ssh("alice", "echo $SLURM_JOB_ID").quiet(), newest);
         for (caller, expected) in [(&wide, &wide), (&parts, &second_part)] {
             node.user("alice", &format!("gpuguard use {caller}")).ok();
-            let onward = || node.ssh("alice", "ssh gpu02 printenv SLURM_JOB_ID").quiet();
-            // PAM mode gives Slurm a second to name the caller, which an emulated node may miss.
-            let tries = if mode == Mode::Pam { 30 } else { 1 };
-            assert!(
-                (0..tries).any(|_| onward() == *expected),
-                "{mode:?}: job {caller} did not lead to {expected}"
+            assert_eq!(
+                node.ssh("alice", "ssh gpu02 printenv SLURM_JOB_ID").quiet(),
+                *expected,
+                "{mode:?}"
             );
         }
     }
+}
+
+fn no_program_comes_from_a_recorded_pid(node: &Node) {
+    let [_, newest] = node.start_all([("alice", ""); 2]).map(|job| job.id);
+    node.record(&newest);
+    node.pause_slurmd();
+    node.undo_later("pkill -fx 'his/sbin/sleep 7009'; rm -r /var/tmp/his");
+    let marker = write("his/bin/scontrol", "#!/bin/sh\ntouch /run/lab/out/ran\n");
+    node.user("bob", &format!("cd /var/tmp; {marker}chmod +x his/bin/*; install -D /bin/sleep his/sbin/sleep; his/sbin/sleep 7009 &>/dev/null &")).ok();
+    // As if the job's slurmstepd had died, and its pid had gone to him.
+    node.root(&format!(
+        "await 'pid=$(pgrep -fx \"his/sbin/sleep 7009\")'; sed -i -E \"s/(supervisor.:..pid.:)[0-9]+/\\1$pid/\" /run/gpuguard/jobs/1000/{newest}.json"
+    ));
+    assert_ne!(node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet(), newest);
+    node.root("[ ! -e /run/lab/out/ran ]");
 }

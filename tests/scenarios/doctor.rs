@@ -9,15 +9,16 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(it_proves_what_logins_reach).both_modes().constrained(),
-        scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).quick_on_v1().constrained(),
-        scenario!(a_process_called_slurmd_is_not_believed).quick_on_v1().constrained(),
+        scenario!(it_proves_what_logins_reach).both_modes().on_every_site(),
+        scenario!(it_names_faults_of_sshd_the_helper_and_the_fence).quick_on_v1(),
+        scenario!(a_process_called_slurmd_is_not_believed).quick_on_v1(),
         scenario!(its_advice_keeps_refusals_from_shutting_root_out)
-            .constrained()
-            .only(|cell| cell.release != "22.05"),
-        scenario!(it_goes_by_the_setting_that_slurmd_loaded).full_only(),
-        scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).constrained().full_only(),
-        scenario!(it_names_faults_of_slurm).constrained().full_only(),
+            .only(|cell| cell.suite != "bookworm"),
+        scenario!(it_goes_by_the_setting_that_slurmd_loaded).unconstrained().full_only(),
+        scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).full_only(),
+        scenario!(it_names_faults_of_the_settings).full_only(),
+        scenario!(it_names_a_systemd_that_moves_sessions).only(|cell| cell.v1).full_only(),
+        scenario!(it_names_faults_of_slurm).full_only(),
     ]
 }
 
@@ -155,14 +156,42 @@ fn it_names_faults_of_sshd_the_helper_and_the_fence(node: &Node) {
         &set_remove_ipc("no"),
         "advice remove-ipc: shared memory",
     );
+}
 
-    // No cell has SELinux, so only its file stands in.
-    let enforcing = "mount -t tmpfs lab /mnt; mkdir /mnt/{cgroup,selinux}; mount --rbind /sys/fs/cgroup /mnt/cgroup
-        echo 1 >/mnt/selinux/enforce; mount --move /mnt /sys/fs; gpuguard doctor";
-    assert!(
-        node.root(&format!("unshare -m bash -ec '{enforcing}'"))
-            .contains("advice  selinux: SELinux is enforcing")
+fn it_names_faults_of_the_settings(node: &Node) {
+    let file = "/etc/gpuguard/gpuguard.toml";
+    let expected = "advice settings: `exempt_users` has \"Carol\", and no account";
+    assert_names_edit(
+        node,
+        file,
+        "sed -i 's/^exempt_users.*/exempt_users = [\"Carol\"]/' $file",
+        expected,
     );
+    assert_names_edit(
+        node,
+        file,
+        "sed -i 's/^exempt_groups = ./&\"staf\", /' $file",
+        "advice settings: `exempt_groups` has \"staf\"",
+    );
+    assert_names_edit(
+        node,
+        file,
+        "sed -i /^exempt_groups/d $file",
+        "problem pam: can jump over our account line",
+    );
+
+    node.start("alice", "");
+    node.edit(file, "sed -i '2i # Zo\\xeb' $file");
+    let cause = "gpuguard.toml: line 2 is in another encoding; save the file as UTF-8";
+    node.ssh("alice", "true").refused(cause);
+    node.try_root("gpuguard setup").refused(cause);
+}
+
+/// No cell has such a systemd, so only its version stands in.
+fn it_names_a_systemd_that_moves_sessions(node: &Node) {
+    let old = "#!/bin/sh\n[ $1 != --version ] || exec echo 'systemd 239 (239-82.el8)'\nexec /usr/bin/systemctl \"$@\"\n";
+    let install = write("$file", old) + "chmod +x $file";
+    assert_names_edit(node, "/usr/sbin/systemctl", &install, "advice fence: back behind the fence");
 }
 
 /// The helper takes the name of the link that started it, and has root's real uid while it waits.
@@ -219,6 +248,10 @@ fn it_names_faults_of_pam(node: &Node) {
     in_stack(
         "1i account [success=done default=ignore] pam_permit.so",
         "problem pam: can admit users before",
+    );
+    in_stack(
+        "/^session required pam_gpuguard/i session [success=1 default=ignore] pam_localuser.so",
+        "problem pam: can jump over our session line",
     );
     in_stack("/^account required pam_gpuguard/d", "problem pam: no required account line");
     in_stack(
@@ -278,6 +311,7 @@ fn it_names_faults_of_slurm(node: &Node) {
         "touch $file",
         "advice idx-map: gres.conf has changed",
     );
+    node.pause_slurmd();
     assert_names_edit(
         node,
         "/run/gpuguard/inventory.json",
@@ -315,6 +349,7 @@ fn it_names_faults_of_slurm(node: &Node) {
         "advice records: job 999 is stale",
     );
 
+    node.resume_slurmd();
     let unload = "mv /etc/slurm/plugstack.conf /var/tmp; systemctl restart slurmd; await 'scontrol show slurmd'; mv /var/tmp/plugstack.conf /etc/slurm";
     assert_names(node, unload, "systemctl restart slurmd", "problem plugin: has not loaded");
     assert_names(

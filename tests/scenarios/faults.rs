@@ -10,11 +10,11 @@ use crate::scenario;
 pub fn all() -> Vec<Scenario> {
     let slow_epilog = |_| Cluster::holding_in("epilog");
     vec![
-        scenario!(a_frozen_stepd).quick_on_v2().both_modes(),
-        scenario!(a_killed_stepd).both_modes(),
+        scenario!(a_frozen_stepd).quick_on_v2().both_modes().on_every_site(),
+        scenario!(a_killed_stepd).quick_on_v1().both_modes().constrained_or_not(),
         scenario!(a_full_run).full_only().both_modes(),
         scenario!(a_truncated_record_or_a_later_format).quick_on_v1().both_modes(),
-        scenario!(a_failed_move_or_a_missing_filter).both_modes(),
+        scenario!(a_failed_move_or_a_missing_filter).both_modes().unconstrained(),
         scenario!(a_suspended_job_and_a_stopped_slurmd).full_only().both_modes(),
         scenario!(a_login_during_the_epilog).both_modes().on(slow_epilog).full_only(),
         scenario!(a_login_to_a_job_that_is_ending).full_only().both_modes(),
@@ -63,10 +63,13 @@ fn a_killed_stepd(node: &Node) {
     assert!(!login.wait().unwrap().success());
 }
 
+pub const FILL_RUN: &str = "mount -o remount,size=$(($(df --output=used /run | tail -1) + 256))k /run; ! cat /dev/zero >/run/filler";
+pub const EMPTY_RUN: &str = "rm -f /run/filler; mount -o remount,size=300M /run";
+
 fn a_full_run(node: &Node) {
     let earlier = node.start("bob", "--gres=gpu:1");
-    node.undo_later("rm -f /run/filler; mount -o remount,size=300M /run");
-    node.root("mount -o remount,size=$(($(df --output=used /run | tail -1) + 256))k /run; ! cat /dev/zero >/run/filler");
+    node.undo_later(EMPTY_RUN);
+    node.root(FILL_RUN);
     let id = node
         .user(
             "alice",
@@ -78,7 +81,7 @@ fn a_full_run(node: &Node) {
     assert_eq!(node.ssh("bob", "gpus").ok(), "0");
     assert_unharmed(node, &earlier);
 
-    node.root("rm /run/filler; mount -o remount,size=300M /run; systemctl restart slurmd");
+    node.root(EMPTY_RUN);
     node.record(&id);
     assert_eq!(node.view("alice"), "1 cuda=0");
 }
@@ -86,6 +89,7 @@ fn a_full_run(node: &Node) {
 fn a_truncated_record_or_a_later_format(node: &Node) {
     let job = node.start("alice", "--gres=gpu:1");
     let record = format!("/run/gpuguard/jobs/1000/{}.json", job.id);
+    node.pause_slurmd();
     for (damage, cause) in [
         ("sed -i 's/\"format\":1/\"format\":2/'", "it has format 2"),
         ("truncate -s 100", "it is damaged"),
@@ -96,12 +100,12 @@ fn a_truncated_record_or_a_later_format(node: &Node) {
             "journalctl -q -n 20 --facility=authpriv | grep -q 'outcome=refused.*{cause}'"
         ));
     }
+    node.resume_slurmd();
     assert_eq!(
         node.user("alice", &format!("srun --jobid {} --overlap echo step", job.id)).ok(),
         "step"
     );
     assert_unharmed(node, &job);
-    node.root("systemctl restart slurmd");
     node.wait_for(&format!("grep -q steps {record}"));
     assert_eq!(node.view("alice"), "0 cuda=0");
 }
@@ -114,6 +118,14 @@ fn a_failed_move_or_a_missing_filter(node: &Node) {
     node.ssh("alice", "gpus").refused("could not be confined");
     node.root(&format!("sed -i 's/step_other/step_extern/' {record}"));
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
+
+    // A file that gives some other error has not been shown to be closed.
+    node.undo_later("rm /dev/nvidia1; node /dev/nvidia1=195:1");
+    node.root("ln -sfn nvidia1 /dev/nvidia1");
+    node.ssh("alice", "gpus").refused("could not be confined");
+    node.root("rm /dev/nvidia1");
+    assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
+    node.root("node /dev/nvidia1=195:1");
 
     node.root(&match node.cell().v1 {
         true => format!("echo 'c 195:0 rw' | tee /sys/fs/cgroup/devices/gpuguard/job_{}_*/devices.allow", job.id),
@@ -167,11 +179,12 @@ fn a_login_to_a_job_that_is_ending(node: &Node) {
     node.wait_for("[ -s /run/lab/out/job ]");
     assert_eq!(node.view("alice"), "0 cuda=0");
     node.root(&format!("scancel {id}; await '[ -s /run/lab/out/told ]'"));
-    let login = node.ssh("alice", "gpus");
-    // Some releases keep the extern step running until the others have gone, and then end the login.
-    if login.status == 0 {
-        assert_eq!(login.ok(), "0");
+    let login = node.ssh("alice", "setsid sleep 7008 &>/dev/null </dev/null & gpus");
+    // Before 23.11 the extern step runs until the others have gone, and then ends the login.
+    if node.cell().at_least("23.11") {
+        login.refused(&format!("job {id} is ending"));
     } else {
-        login.refused("job");
+        assert_eq!([login.ok(), node.root("pgrep -cfx 'sleep 7008'")], ["0", "1"]);
     }
+    node.root("touch /run/lab/out/leave; await no_jobs; ! pgrep -fx 'sleep 7008'");
 }

@@ -7,11 +7,14 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(every_route_is_closed_through_reloads_and_restarts).both_modes().constrained(),
-        scenario!(it_is_up_after_a_reboot).full_only().constrained(),
-        scenario!(a_site_can_extend_it_and_take_it_down).full_only().constrained(),
+        scenario!(every_route_is_closed_through_reloads_and_restarts).both_modes(),
+        scenario!(it_is_up_after_a_reboot).full_only(),
+        scenario!(a_site_can_extend_it_and_take_it_down).full_only(),
         scenario!(setup_applies_a_changed_exemption).only(|cell| !cell.v1).full_only(),
-        scenario!(a_user_with_no_job_can_be_admitted).modes(&[Mode::Pam, Mode::ForceCommand]),
+        scenario!(a_user_with_no_job_can_be_admitted)
+            .modes(&[Mode::Pam, Mode::ForceCommand])
+            .on_every_site(),
+        scenario!(it_is_up_only_where_its_rules_hold).only(|cell| cell.v1),
     ]
 }
 
@@ -47,9 +50,10 @@ fn routes(node: &Node, user: &str) -> String {
     ));
     // The last asks the system's manager to move the shell into the user's own unit.
     let by_systemd = format!(
-        "systemd-run -q --user --wait sh -c 'gpus >{out}/service'; systemd-run -q --user --scope gpus >{out}/scope
+        "systemd-run -q --user --wait sh -c 'gpus >{out}/service'; systemd-run -q --user --scope sh -c 'grep -q user@ /proc/self/cgroup && gpus' >{out}/scope
          busctl call org.freedesktop.systemd1 /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager \
-             AttachProcessesToUnit ssau user@$UID.service /init.scope 1 $$ 2>/dev/null; gpus >{out}/moved"
+             AttachProcessesToUnit ssau user@$UID.service /init.scope 1 $$
+         grep -q user@$UID.service /proc/self/cgroup && gpus >{out}/moved"
     );
     node.ssh(user, &by_systemd).ok();
     node.root(&format!(
@@ -158,10 +162,26 @@ fn a_user_with_no_job_can_be_admitted(node: &Node) {
     node.root("gpuguard fence down");
     node.ssh("carol", "gpus").refused("cannot keep GPUs from a login outside a job");
 
-    // As AMD's files usually are: open only to a group, which PAM's process is not yet in.
+    // A file's mode can change at any time, so it is no fence.
     node.undo_later("chgrp root /dev/nvidia[0-7]; chmod 666 /dev/nvidia[0-7]");
     node.root("chgrp video /dev/nvidia[0-7]; chmod 660 /dev/nvidia[0-7]");
-    assert_eq!(node.view("carol"), "none cuda=");
-    node.edit("/etc/group", "sed -i '/^video:/s/$/carol/' $file");
     node.ssh("carol", "gpus").refused("cannot keep GPUs from a login outside a job");
+    node.root("gpuguard fence up");
+    assert_eq!(node.view("carol"), "none cuda=");
+}
+
+fn it_is_up_only_where_its_rules_hold(node: &Node) {
+    node.undo_later("gpuguard fence up");
+    let slice = "/sys/fs/cgroup/devices/user.slice";
+    // One rule is lost, and then a fence is begun and gets no further.
+    for damage in [
+        format!("echo 'c 195:3 w' >{slice}/devices.allow"),
+        format!("gpuguard fence down; mkdir {slice}/gpuguard-fence"),
+    ] {
+        node.root(&format!("gpuguard fence up; gpuguard fence status; {damage}"));
+        assert!(
+            node.try_root("gpuguard fence status").stdout.contains("OPEN   /user.slice"),
+            "{damage}"
+        );
+    }
 }

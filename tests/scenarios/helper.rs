@@ -97,6 +97,7 @@ fn links_and_wrong_owners_are_refused(node: &Node) {
     let record = format!("/run/gpuguard/jobs/1000/{}.json", alice.id);
     let bobs = format!("/run/gpuguard/jobs/1001/{}.json", bob.id);
     node.set_settings("");
+    node.pause_slurmd();
     let (directory, settings) = ("/run/gpuguard/jobs/1000", "/etc/gpuguard/gpuguard.toml");
     let cases = [
         (format!("chown alice {record}"), format!("chown root {record}")),

@@ -88,7 +88,14 @@ fn keys_from_elsewhere_point_to_pam_mode(node: &Node) {
     node.set_sshd(
         "AuthorizedKeysCommand /usr/bin/cat /run/lab/out/key.pub\nAuthorizedKeysCommandUser root\n",
     );
+    let since = node.root("journalctl -q -n 0 --show-cursor | cut -d' ' -f3");
     let login = login_with_new_key(node, "true")("gpus");
+    let outcomes = format!("journalctl -q --after-cursor '{since}' | grep -o 'outcome=[a-z]*'");
+    let expected = if node.mode() == Mode::Pam { "outcome=admitted" } else { "outcome=refused" };
+    assert_eq!(
+        node.root(&format!("await \"{outcomes} | grep -q {expected}\"; {outcomes}")),
+        expected
+    );
     match node.mode() {
         Mode::Pam => assert_eq!(login.quiet(), "0"),
         _ => login.refused("PAM mode"),

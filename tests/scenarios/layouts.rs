@@ -8,7 +8,7 @@ use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    let has_nvml = |cell: Cell| cell.suite != "forky";
+    let has_nvml = |cell: Cell| cell.detects("nvml");
     let layouts = [
         scenario!(gres_conf_as_people_write_it).quick_on_v1().on(untidy),
         scenario!(a_configless_node_with_another_name).full_only().on(configless),
@@ -18,12 +18,15 @@ pub fn all() -> Vec<Scenario> {
             .on(|_| detected("nvidia"))
             .only(|cell| cell.at_least("24.11")),
         scenario!(a_job_with_two_types_gets_both).quick_on_v2().on(two_types),
-        scenario!(a_forged_name_or_a_failed_source_gives_fewer).full_only().on(two_types),
+        scenario!(a_forged_name_adds_no_gpu).full_only().on(two_types),
         scenario!(mig_instances_get_their_own_caps).on(mig).only(has_nvml),
         scenario!(shards_share_a_card).full_only().on(|_| shared("shard", 4)),
         scenario!(mps_shares_a_card).on(|_| shared("mps", 100)).full_only(),
-        scenario!(amd_gets_its_render_node_and_one_variable).quick_on_v1().on(amd),
-        scenario!(a_job_that_got_no_gpu_has_it_after_a_restart).full_only().on(amd),
+        scenario!(amd_gets_its_render_node_and_one_variable)
+            .quick_on_v1()
+            .on(amd)
+            .only(|cell| cell.detects("rsmi")),
+        scenario!(amd_partitions_are_counted_card_by_card).full_only().on(partitions),
         scenario!(run_in_job_has_no_prolog).on(run_in_job).only(|cell| cell.at_least("24.05")),
         scenario!(each_part_of_a_heterogeneous_job_has_its_own).two_nodes().on(two_nodes),
         scenario!(a_job_on_two_nodes_has_each_nodes_own).two_nodes().on(two_nodes),
@@ -145,7 +148,7 @@ fn autodetect_nvidia_follows_minor_order(node: &Node) {
 }
 
 /// Slurm regroups by the types' order in slurm.conf: IDX 0-3 are nvidia4-7.
-fn two_types(_: Cell) -> Cluster {
+pub fn two_types(_: Cell) -> Cluster {
     cluster(
         "gpu:big:4,gpu:small:4",
         "Name=gpu Type=small File=/dev/nvidia[0-3]\nName=gpu Type=big File=/dev/nvidia[4-7]\n",
@@ -173,33 +176,10 @@ fn a_job_with_two_types_gets_both(node: &Node) {
     assert_eq!(seen, ["2,6", "3,7"]);
 }
 
-fn a_forged_name_or_a_failed_source_gives_fewer(node: &Node) {
+fn a_forged_name_adds_no_gpu(node: &Node) {
     let name = quote("x\n     Nodes=gpu01 CPU_IDs=0 Mem=1 GRES=gpu:big:8(IDX:0-7)");
     node.start("alice", &format!("--gres=gpu:big:1,gpu:small:1 -J {name}"));
     assert_eq!(node.ssh("alice", "gpus").ok(), "0,4");
-
-    node.undo_later("chmod +x /usr/bin/scontrol");
-    node.root("chmod -x /usr/bin/scontrol");
-    let job = node.start("bob", "--gres=gpu:big:1,gpu:small:1");
-    let login = node.ssh("bob", "gpus");
-    assert!(
-        login.stderr.lines().count() == 1
-            && login.stderr.contains("because the Slurm controller did not say"),
-        "{login:?}"
-    );
-    let certain = login.ok();
-    assert!(["1", "5"].contains(&certain.as_str()));
-
-    // A second try that fails too takes nothing away. slurmd answers only after that try.
-    node.root(&format!(
-        "systemctl restart slurmd; await 'as bob srun --jobid {} --overlap true'",
-        job.id
-    ));
-    assert_eq!(node.ssh("bob", "gpus").ok(), certain);
-
-    node.root("chmod +x /usr/bin/scontrol; systemctl restart slurmd; await '! grep -q \"did not say\" /run/gpuguard/jobs/1001/*'");
-    assert_eq!(node.view("bob"), "1,5 cuda=0,1");
-    assert_eq!(node.record(&job.id)["steps"]["batch"]["gpus"], json!([1, 5]));
 }
 
 fn mig(_: Cell) -> Cluster {
@@ -210,8 +190,8 @@ fn mig(_: Cell) -> Cluster {
             printf 'gpu0/gi%s/access %s0\\ngpu0/gi%s/ci0/access %s1\\n' $gi $gi $gi $gi >>/proc/driver/nvidia-caps/mig-minors
             node /dev/nvidia-caps/nvidia-cap${gi}0=240:${gi}0 /dev/nvidia-caps/nvidia-cap${gi}1=240:${gi}1
         done
-        echo gpu0/gi4/access 40 >>/proc/driver/nvidia-caps/mig-minors
-        node /dev/nvidia-caps/nvidia-cap1=240:1";
+        printf 'config 1\\nmonitor 2\\ngpu0/gi4/access 40\\n' >>/proc/driver/nvidia-caps/mig-minors
+        node /dev/nvidia-caps/nvidia-cap1=240:1 /dev/nvidia-caps/nvidia-cap2=240:2";
     cluster("gpu:a100_3g.40gb:1,gpu:a100_1g.10gb:2", "AutoDetect=nvml\n", machine)
 }
 
@@ -219,19 +199,24 @@ fn mig_instances_get_their_own_caps(node: &Node) {
     check(
         node,
         &[
-            ("alice", "--gres=gpu:a100_1g.10gb:1", "0,cap20,cap21 cuda=MIG-2"),
+            ("alice", "--gres=gpu:a100_1g.10gb:1", "0,cap2,cap20,cap21 cuda=MIG-2"),
             (
                 "bob",
                 "--gres=gpu:a100_3g.40gb:1,gpu:a100_1g.10gb:1",
-                "0,cap10,cap11,cap30,cap31 cuda=MIG-1,MIG-3",
+                "0,cap10,cap11,cap2,cap30,cap31 cuda=MIG-1,MIG-3",
             ),
         ],
     );
 
+    // The monitor file, cap2, is for jobs with an instance.
+    node.start("carol", "");
+    assert_eq!(node.view("carol"), "none cuda=");
+    assert!(!node.try_root("gpuguard doctor --prove").stdout.contains("PROBLEM prove"));
+
     // The file of an instance that is made while the job runs.
     node.undo_later("rm /dev/nvidia-caps/nvidia-cap40");
     assert!(node.root("node /dev/nvidia-caps/nvidia-cap40=240:40; gpus").contains("cap40"));
-    assert_eq!(node.view("alice"), "0,cap20,cap21 cuda=MIG-2");
+    assert_eq!(node.view("alice"), "0,cap2,cap20,cap21 cuda=MIG-2");
 }
 
 fn shared(name: &str, each: u32) -> Cluster {
@@ -261,7 +246,7 @@ fn mps_shares_a_card(node: &Node) {
 }
 
 /// Two cards whose PCI order is renderD129, renderD128.
-fn amd(_: Cell) -> Cluster {
+pub fn amd(_: Cell) -> Cluster {
     let machine = "rm /dev/nvidia*; node /dev/kfd=238:0
         drm_card 1 0000:10:00.0 0x1002; drm_card 0 0000:20:00.0 0x1002
         printf 'gpu 129 0000:10:00.0 1 MI250\\ngpu 128 0000:20:00.0 2 MI250\\n' >/run/lab/gpus";
@@ -280,15 +265,26 @@ fn amd_gets_its_render_node_and_one_variable(node: &Node) {
     );
 }
 
-/// On v1 a denial of the whole major, which is how /dev/dri is closed, could not be taken back.
-fn a_job_that_got_no_gpu_has_it_after_a_restart(node: &Node) {
-    node.root("rm /run/gpuguard/inventory.json");
-    node.start("alice", "--gres=gpu:1");
-    let before = node.ssh("alice", "gpus");
-    node.root(
-        "systemctl restart slurmd; await '! grep -q \"did not report\" /run/gpuguard/jobs/1000/*'",
+/// Two MI300 cards in two partitions each. A second partition's parent is no PCI device.
+fn partitions(_: Cell) -> Cluster {
+    let machine = "rm /dev/nvidia*; node /dev/kfd=238:0; card=0
+        for parent in 0000:10:00.0=4096 amdgpu_xcp_0=4097 0000:20:00.0=8192 amdgpu_xcp_7=8193; do
+            drm_card $card ${parent%=*} $([[ $parent = amd* ]] || echo 0x1002); kfd=/sys/class/kfd/kfd/topology/nodes/$card; mkdir -p $kfd
+            printf 'location_id %s\\ndomain 0\\ndrm_render_minor %s\\n' ${parent#*=} $((128 + card++)) >$kfd/properties
+        done";
+    cluster("gpu:4", "Name=gpu File=/dev/dri/renderD[128-131]\n", machine)
+}
+
+fn amd_partitions_are_counted_card_by_card(node: &Node) {
+    node.start_all([("bob", "--gres=gpu:1"), ("alice", "--gres=gpu:3")]);
+    let seen = node.ssh(
+        "alice",
+        "echo $ROCR_VISIBLE_DEVICES; gpuguard status | awk '/renderD/ { print $2, $3, $NF }'",
     );
-    assert_eq!([before.ok(), node.ssh("alice", "gpus").quiet()], ["none", "card1,renderD129"]);
+    assert_eq!(
+        seen.quiet(),
+        "0,1,2\n/dev/dri/renderD129 0 0000:10:00.0\n/dev/dri/renderD130 1 0000:20:00.0\n/dev/dri/renderD131 2 0000:20:00.0"
+    );
 }
 
 fn run_in_job(_: Cell) -> Cluster {

@@ -12,21 +12,30 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(alice_gets_her_three_gpus)
             .modes(&[HelperAlone, ForceCommand, Pam])
-            .constrained_or_not(),
+            .constrained_or_not()
+            .on_every_site(),
         scenario!(two_users_have_different_device_0).full_only().constrained_or_not(),
         scenario!(forged_variables_grant_nothing).quick_on_v2().helper_alone().constrained_or_not(),
-        scenario!(the_newest_job_with_gpus_is_chosen).quick_on_v1().both_modes(),
+        scenario!(the_newest_job_with_gpus_is_chosen).quick_on_v1().both_modes().on_every_site(),
         scenario!(an_exclusive_job_keeps_all_eight).full_only().constrained_or_not(),
-        scenario!(scancel_ends_the_login_and_leaves_nothing).both_modes().constrained_or_not(),
+        scenario!(scancel_ends_the_login_and_leaves_nothing)
+            .both_modes()
+            .constrained_or_not()
+            .on_every_site(),
         scenario!(the_time_limit_does_too).constrained_or_not().full_only(),
         scenario!(logins_need_no_controller).full_only().constrained_or_not(),
-        scenario!(a_requeue_brings_the_new_gpus).quick_on_v2().constrained_or_not(),
+        scenario!(a_requeue_brings_the_new_gpus)
+            .quick_on_v2()
+            .both_modes()
+            .on_every_site()
+            .constrained_or_not(),
         scenario!(shells_commands_and_file_transfers_work)
             .both_modes()
             .constrained_or_not()
+            .on_every_site()
             .full_only(),
-        scenario!(slurms_commands_work_from_the_login).quick_on_v2().constrained(),
-        scenario!(slurms_other_denials_still_hold).constrained().on(|_| Cluster {
+        scenario!(slurms_commands_work_from_the_login).quick_on_v2(),
+        scenario!(slurms_other_denials_still_hold).on(|_| Cluster {
             gres: "gpu:8,nic:1".into(),
             gres_conf: "Name=gpu File=/dev/nvidia[0-7]\nName=nic File=/dev/lab-nic\n".into(),
             settings: "GresTypes=gpu,nic".into(),

@@ -6,6 +6,7 @@ mod differential;
 mod doctor;
 mod faults;
 mod fence;
+mod healing;
 mod helper;
 mod keys;
 mod layouts;
@@ -13,11 +14,16 @@ mod login;
 mod namespaces;
 mod package;
 mod pam;
+mod pam_stacks;
 mod records;
 mod runner;
+mod selinux;
 mod setup;
+mod slurm_sites;
 mod soak;
+mod ssh_sites;
 mod unnoticed;
+mod upgrade;
 mod users;
 
 fn main() -> std::process::ExitCode {
@@ -38,6 +44,12 @@ fn main() -> std::process::ExitCode {
         doctor::all,
         package::all,
         differential::all,
+        healing::all,
+        slurm_sites::all,
+        ssh_sites::all,
+        pam_stacks::all,
+        selinux::all,
+        upgrade::all,
         soak::all,
     ];
     runner::main(&groups.map(|group| group()).concat())

@@ -1,6 +1,6 @@
 //! The rest of the job: its private /tmp and /dev/shm, and its X11 display.
 
-use gpuguard_lab::{Cell, Cluster, Node, write};
+use gpuguard_lab::{Cell, Cluster, Node, Site, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -9,6 +9,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(a_login_shares_the_jobs_tmp_and_keeps_its_forwarding)
             .both_modes()
+            .only_on(&[Site::Plain, Site::Selinux])
             .on(private_tmp),
         scenario!(so_it_does_in_pid_and_user_namespaces)
             .both_modes()

@@ -15,7 +15,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(both_hold_the_same_files_for_glibc_2_28).only(once),
         scenario!(an_upgrade_loses_nothing).quick_on_v1().modes(&[Mode::Pam, Mode::ForceCommand]),
-        scenario!(an_unknown_release_stops_no_job).full_only().constrained(),
+        scenario!(an_unknown_release_stops_no_job).full_only(),
         on_stock(scenario!(removal_leaves_nothing_pointing_at_it).quick_on_v1()),
         on_stock(scenario!(removal_takes_down_a_fence_that_was_raised_by_hand)).full_only(),
         scenario!(removal_follows_a_sites_own_files).modes(&[Mode::Off]).full_only(),
@@ -60,7 +60,7 @@ fn both_hold_the_same_files_for_glibc_2_28(node: &Node) {
         scripts.contains("gpuguard package installed")
             && scripts.contains("gpuguard package removing")
     );
-    assert!(deb.iter().all(|file| file.contains(" /usr/")), "{deb:?}");
+    assert!(deb.iter().all(|file| file.contains(" /usr/") && !file.starts_with("-rws")), "{deb:?}");
     assert_eq!(
         deb.iter().filter(|file| file.contains("/man/man") || file.contains("completions")).count(),
         7
@@ -178,7 +178,7 @@ fn removal_follows_a_sites_own_files(node: &Node) {
     ));
     node.root(
         "examples=/usr/share/doc/gpuguard/slurm-conf-examples
-         cp $examples/sshd-force-command.conf /etc/ssh/sshd_config.d/by-hand.conf; systemctl restart ssh
+         cp $examples/sshd-force-command.conf /etc/ssh/sshd_config.d/by-hand.conf; chmod u+s /usr/bin/gpuguard-adopt; systemctl restart ssh
          rm /etc/ssh/sshd_config.d/by-hand.conf
          cp $examples/pam-account.conf /etc/pam.d/site.conf; echo @include site.conf >/etc/pam.d/site",
     );

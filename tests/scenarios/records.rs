@@ -13,9 +13,6 @@ pub fn all() -> Vec<Scenario> {
         scenario!(each_array_task_has_its_own).full_only(),
         scenario!(an_allocation_with_no_step_has_one).quick_on_v1(),
         scenario!(a_slurmd_restart_keeps_them).full_only(),
-        scenario!(learning_the_gpus_keeps_slurmds_own_limits)
-            .only(|cell| cell.at_least("24.11"))
-            .full_only(),
     ]
 }
 
@@ -106,11 +103,4 @@ fn a_slurmd_restart_keeps_them(node: &Node) {
     node.root("rm /run/gpuguard/inventory.json; systemctl start slurmd; await '[ -f /run/gpuguard/inventory.json ]'");
     assert_eq!(node.record(&job.id), before);
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
-}
-
-fn learning_the_gpus_keeps_slurmds_own_limits(node: &Node) {
-    node.taint();
-    node.root("sed -i 's/^NodeName=.*/& MemSpecLimit=900/' /etc/slurm/slurm.conf; systemctl restart slurmctld slurmd");
-    let limit = node.root("cat /sys/fs/cgroup$(cut -d: -f3 /proc/$(systemctl show -P MainPID slurmd)/cgroup)/memory.max");
-    assert_eq!(limit, (900u64 << 20).to_string());
 }

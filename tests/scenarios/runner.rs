@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup};
+use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup, Site};
 use lexopt::Arg::{Long, Value};
 use lexopt::ValueExt;
 
-pub const USAGE: &str = "options: [--full] [--cell NAME]... [--keep] [--list] [PART OF A NAME]...";
+pub const USAGE: &str =
+    "options: [--full] [--cell NAME]... [--slurm PREFIX] [--keep] [--list] [PART OF A NAME]...";
 
 #[derive(Clone)]
 pub struct Scenario {
@@ -23,6 +24,7 @@ pub struct Scenario {
     applies: fn(Cell) -> bool,
     is_quick: fn(Cell) -> bool,
     needs_two_nodes: bool,
+    sites: &'static [Site],
 }
 
 #[macro_export]
@@ -32,7 +34,8 @@ macro_rules! scenario {
     };
 }
 
-/// `make test` runs a quick scenario with its first mode and first `ConstrainDevices`.
+/// `make test` runs a quick scenario in one of its combinations of mode and `ConstrainDevices`,
+/// and takes them in turn from scenario to scenario and from cell to cell.
 /// `make test-full` runs every scenario in every combination that it names.
 impl Scenario {
     pub fn new(path: &'static str, run: fn(&Node)) -> Self {
@@ -40,11 +43,12 @@ impl Scenario {
             name: path.trim_start_matches("scenarios::"),
             run,
             modes: &[Mode::ForceCommand],
-            constrain_devices: &[false],
+            constrain_devices: &[true],
             cluster: |_| Cluster::default(),
             applies: |_| true,
             is_quick: |_| true,
             needs_two_nodes: false,
+            sites: &[Site::Plain],
         }
     }
 
@@ -60,8 +64,9 @@ impl Scenario {
         self.modes(&[Mode::HelperAlone])
     }
 
-    pub fn constrained(self) -> Self {
-        Self { constrain_devices: &[true], ..self }
+    /// For what shows only where Slurm confines nothing.
+    pub fn unconstrained(self) -> Self {
+        Self { constrain_devices: &[false], ..self }
     }
 
     pub fn constrained_or_not(self) -> Self {
@@ -89,6 +94,28 @@ impl Scenario {
 
     pub fn quick_on_v2(self) -> Self {
         Self { is_quick: |cell| !cell.v1, ..self }
+    }
+
+    /// One of the main scenarios, which also run on the hard site and under SELinux.
+    pub fn on_every_site(self) -> Self {
+        Self { sites: &[Site::Plain, Site::Hard, Site::Selinux], ..self }
+    }
+
+    pub fn only_on(self, sites: &'static [Site]) -> Self {
+        Self { sites, ..self }
+    }
+
+    /// The keys of the hard site come from a command, which only PAM mode serves.
+    fn combinations(&self, cell: Cell) -> Vec<(Mode, bool)> {
+        let serves =
+            |mode: &&Mode| cell.site != Site::Hard || [Mode::Pam, Mode::Off].contains(mode);
+        let each =
+            |&mode| self.constrain_devices.iter().map(move |&constrained| (mode, constrained));
+        let mut all: Vec<_> = self.modes.iter().filter(serves).flat_map(each).collect();
+        if cell.site != Site::Plain {
+            all.retain(|&(mode, constrained)| constrained && mode != Mode::HelperAlone);
+        }
+        all
     }
 
     pub fn two_nodes(self) -> Self {
@@ -126,7 +153,8 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
             options.cells.iter().map(|&cell| (cell, plan(scenarios, cell, two_nodes, &options)));
         plans.filter(|(_, runs)| !runs.is_empty()).collect()
     };
-    let (singles, pairs) = (plans(false), plans(true));
+    let (mut singles, mut pairs) = (plans(false), plans(true));
+    pairs.extend(singles.extract_if(.., |(cell, _)| cell.site == Site::Hard));
     if options.list {
         singles
             .iter()
@@ -135,7 +163,7 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
             .for_each(|run| println!("{}", run.label));
         return ExitCode::SUCCESS;
     }
-    options.cells.iter().for_each(Cell::build_image);
+    singles.iter().chain(&pairs).for_each(|(cell, _)| cell.build_image());
     std::panic::set_hook(Box::new(|panic| {
         PANIC.with_borrow_mut(|text| *text += &format!("{panic}\n"))
     }));
@@ -149,8 +177,10 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
         }
     };
     std::thread::scope(|scope| drop([scope.spawn(work), scope.spawn(work)]));
-    let paired: usize =
-        pairs.iter().map(|(cell, runs)| run_all(runs, &|| Node::boot_pair(*cell))).sum();
+    let boot_two = |cell: Cell| {
+        if cell.site == Site::Hard { Node::boot(cell, options.keep) } else { Node::boot_pair(cell) }
+    };
+    let paired: usize = pairs.iter().map(|(cell, runs)| run_all(runs, &|| boot_two(*cell))).sum();
 
     let passed = passed.into_inner().unwrap() + paired;
     println!("{passed} passed, {} failed", total - passed);
@@ -159,50 +189,77 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
 
 fn parse_options() -> Result<Options, lexopt::Error> {
     let (mut options, mut parser) = (Options::default(), lexopt::Parser::from_env());
+    let mut own_slurm = None;
     while let Some(argument) = parser.next()? {
         match argument {
             Long("full") => options.full = true,
             Long("keep") => options.keep = true,
             Long("list") => options.list = true,
             Long("cell") => options.cells.push(Cell::named(&parser.value()?.string()?)?),
+            Long("slurm") => own_slurm = Some(parser.value()?),
             Value(filter) => options.filters.push(filter.string()?),
             other => return Err(other.unexpected()),
         }
     }
     if options.cells.is_empty() {
-        options.cells = CELLS[..if options.full { 4 } else { 2 }].to_vec();
+        options.cells = match own_slurm {
+            Some(_) => Cell::like_the_host(),
+            None => CELLS[..if options.full { CELLS.len() } else { 3 }].to_vec(),
+        };
+    }
+    if let Some(prefix) = own_slurm {
+        if options.cells.is_empty() {
+            return Err("no cell has this machine's Debian release, so name one on which that build runs, with --cell".into());
+        }
+        options.cells = options
+            .cells
+            .iter()
+            .map(|cell| cell.with_slurm(prefix.as_ref()))
+            .collect::<Result<_, _>>()?;
     }
     Ok(options)
 }
 
 fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) -> Vec<Run> {
     let mut runs = Vec::new();
-    let combinations = if options.full { usize::MAX } else { 1 };
-    for scenario in scenarios
-        .iter()
-        .filter(|scenario| scenario.needs_two_nodes == two_nodes && (scenario.applies)(cell))
-    {
-        for &constrain_devices in scenario.constrain_devices.iter().take(combinations) {
-            for &mode in scenario.modes.iter().take(combinations) {
-                let constrained = if constrain_devices { "yes" } else { "no" };
-                let label = format!(
-                    "{} {} [{mode:?}, ConstrainDevices={constrained}]",
-                    cell.name, scenario.name
-                );
-                let is_wanted = match options.filters.is_empty() {
-                    // A pair of nodes has the machine to itself, so the quick run boots only one.
-                    true => {
-                        options.full
-                            || (scenario.is_quick)(cell) && (!two_nodes || cell == CELLS[0])
-                    }
-                    false => options.filters.iter().any(|filter| label.contains(filter)),
-                };
-                let setup = Setup {
-                    cluster: Cluster { constrain_devices, ..(scenario.cluster)(cell) },
-                    mode,
-                };
-                runs.extend(is_wanted.then_some(Run { label, run: scenario.run, setup }));
+    let applies = |scenario: &Scenario| {
+        scenario.needs_two_nodes == two_nodes
+            && scenario.sites.contains(&cell.site)
+            && (scenario.applies)(cell)
+    };
+    for (turn, scenario) in scenarios.iter().enumerate().filter(|(_, scenario)| applies(scenario)) {
+        let is_quick = match cell.site {
+            // With one cell for a site's own Slurm, it has the other's share too.
+            Site::Plain if cell.own_slurm.is_some() && options.cells.len() == 1 => {
+                CELLS[..2].iter().any(|&cell| (scenario.is_quick)(cell))
             }
+            // A pair of nodes has the machine to itself, so the quick run boots only one.
+            Site::Plain => (scenario.is_quick)(cell) && !(two_nodes && cell.v1),
+            Site::Hard | Site::Selinux => {
+                (scenario.is_quick)(cell) && !scenario.sites.contains(&Site::Plain)
+            }
+        };
+        let all = scenario.combinations(cell);
+        for (position, &(mode, constrain_devices)) in all.iter().enumerate() {
+            let constrained = if constrain_devices { "yes" } else { "no" };
+            let label = format!(
+                "{} {} [{mode:?}, ConstrainDevices={constrained}]",
+                cell.name, scenario.name
+            );
+            // The two cells go from opposite ends, and so differ in both.
+            let from_this_end = if cell.v1 { all.len() - 1 - position } else { position };
+            let has_its_turn = options.full || from_this_end == turn % all.len();
+            let is_wanted = match options.filters.is_empty() {
+                true => options.full || is_quick,
+                false => options.filters.iter().any(|filter| label.contains(filter)),
+            };
+            let setup =
+                Setup { cluster: Cluster { constrain_devices, ..(scenario.cluster)(cell) }, mode };
+            runs.extend((is_wanted && has_its_turn).then_some(Run {
+                label,
+                run: scenario.run,
+                setup,
+            }));
         }
     }
     runs.sort_by_cached_key(|Run { setup, .. }| {

@@ -13,7 +13,10 @@ pub fn all() -> Vec<Scenario> {
         scenario!(it_refuses_where_users_would_be_locked_out).quick_on_v1(),
         scenario!(a_failure_is_rolled_back).full_only(),
         scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
-        scenario!(audit_beside_pam_slurm_adopt_then_taking_over).quick_on_v1(),
+        scenario!(audit_beside_pam_slurm_adopt_then_taking_over)
+            .quick_on_v1()
+            .unconstrained()
+            .only(|cell| cell.own_slurm.is_none()),
         scenario!(a_node_with_no_drop_ins_and_keys_of_its_own).full_only(),
         scenario!(strays_are_found_before_anything_is_enabled).quick_on_v1(),
     ]
@@ -96,7 +99,7 @@ fn it_refuses_where_users_would_be_locked_out(node: &Node) {
     let refuses = |damage: &str, repair: &str, words: &str| {
         node.root(damage);
         let before = snapshot(node);
-        let outcome = node.try_root("gpuguard setup --apply");
+        let outcome = node.try_root("gpuguard setup --apply --mode force-command");
         let after = snapshot(node);
         node.root(repair);
         assert!(

@@ -1,7 +1,9 @@
-//! The combinations of Slurm release and cgroup version that are tested.
+//! The combinations of Slurm release, cgroup version and site that are tested.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use crate::Output;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Cell {
@@ -9,13 +11,31 @@ pub struct Cell {
     pub suite: &'static str,
     pub release: &'static str,
     pub v1: bool,
+    pub site: Site,
+    /// Where a site's own build of Slurm is installed, on the host and on the node alike.
+    pub own_slurm: Option<&'static str>,
 }
 
-pub const CELLS: [Cell; 4] = [
-    Cell { name: "24.11", suite: "trixie", release: "24.11", v1: false },
-    Cell { name: "22.05-v1", suite: "bookworm", release: "22.05", v1: true },
-    Cell { name: "26.05", suite: "forky", release: "26.05", v1: false },
-    Cell { name: "22.05-v2", suite: "bookworm", release: "22.05", v1: false },
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Site {
+    Plain,
+    /// A compute node and its head node, unlike the plain site in all that tests/image/provision-hard sets.
+    Hard,
+    Selinux,
+}
+
+const fn plain(name: &'static str, suite: &'static str, release: &'static str, v1: bool) -> Cell {
+    Cell { name, suite, release, v1, site: Site::Plain, own_slurm: None }
+}
+
+/// `make test` has the first three.
+pub const CELLS: [Cell; 6] = [
+    plain("24.11", "trixie", "24.11", false),
+    plain("22.05-v1", "bookworm", "22.05", true),
+    Cell { site: Site::Hard, ..plain("hard", "trixie", "24.11", false) },
+    plain("26.05", "forky", "26.05", false),
+    plain("22.05-v2", "bookworm", "22.05", false),
+    Cell { site: Site::Selinux, ..plain("selinux", "trixie", "24.11", false) },
 ];
 
 impl Cell {
@@ -27,18 +47,61 @@ impl Cell {
             .ok_or(format!("no cell is called {name}; there are {known}"))
     }
 
+    /// The plain cells of this machine's Debian release, where what was built here can run.
+    pub fn like_the_host() -> Vec<Self> {
+        let system = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+        let is_alike = |cell: &Self| {
+            cell.site == Site::Plain && system.contains(&format!("VERSION_CODENAME={}", cell.suite))
+        };
+        CELLS.into_iter().filter(is_alike).collect()
+    }
+
+    /// The same cell with the Slurm that is installed under `prefix`.
+    pub fn with_slurm(self, prefix: &Path) -> Result<Self, String> {
+        let slurmd = prefix.join("sbin/slurmd");
+        if self.site != Site::Plain
+            || !prefix.is_absolute()
+            || prefix == Path::new("/usr")
+            || !slurmd.exists()
+        {
+            return Err(format!(
+                "--slurm needs a plain cell, and the absolute path of a directory of Slurm's own with sbin/slurmd in it, not {}",
+                prefix.display()
+            ));
+        }
+        let version = Output::of(Command::new(slurmd).arg("-V"), &[]).ok();
+        let release = version.rsplit(' ').next().unwrap()[..5].to_owned().leak();
+        let name = format!("own-{release}-v{}", if self.v1 { 1 } else { 2 }).leak();
+        Ok(Self { name, release, own_slurm: Some(prefix.display().to_string().leak()), ..self })
+    }
+
     pub fn at_least(&self, release: &str) -> bool {
         self.release >= release
     }
 
+    /// Whether its Slurm has `AutoDetect` for this vendor's library, `nvml` or `rsmi`.
+    pub fn detects(&self, library: &str) -> bool {
+        match self.own_slurm {
+            Some(prefix) => ["lib", "lib64"]
+                .iter()
+                .any(|lib| Path::new(&format!("{prefix}/{lib}/slurm/gpu_{library}.so")).exists()),
+            None => library != "nvml" || self.suite != "forky",
+        }
+    }
+
     pub fn image_directory(&self) -> PathBuf {
-        cache().join(self.suite)
+        cache()
+            .join([self.suite].into_iter().chain(self.image_kind()).collect::<Vec<_>>().join("-"))
     }
 
     pub fn build_image(&self) {
         let mut build = Command::new(crate::repository().join("tests/image/build"));
-        let status = build.arg(self.suite).arg(self.image_directory()).status().unwrap();
-        assert!(status.success(), "the {} image could not be built", self.suite);
+        build.arg(self.suite).arg(self.image_directory()).args(self.image_kind());
+        assert!(build.status().unwrap().success(), "the image of {} could not be built", self.name);
+    }
+
+    fn image_kind(&self) -> Option<&'static str> {
+        (self.site != Site::Plain).then_some(self.name)
     }
 }
 

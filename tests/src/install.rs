@@ -20,6 +20,19 @@ pub fn package(extension: &str) -> PathBuf {
         .expect("run make package")
 }
 
+/// The .deb of the first release, which is built once from git's history.
+pub fn first_release() -> PathBuf {
+    static BUILDING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = BUILDING.lock();
+    let file = crate::cell::cache().join("first-release.deb");
+    Output::of(
+        Command::new(repository().join("tests/host/build-release")).arg("80f8fc2").arg(&file),
+        &[],
+    )
+    .ok();
+    file
+}
+
 pub fn install(vm: &Vm) {
     let stage = tempfile::tempdir().unwrap();
     let put = |from: &dyn AsRef<Path>, to: &str| {
@@ -27,7 +40,9 @@ pub fn install(vm: &Vm) {
         Output::of(install.arg("-D").arg(repository().join(from)).arg(stage.path().join(to)), &[])
             .ok();
     };
-    put(&package("deb"), &PACKAGE[1..]);
+    // To see a scenario fail on an earlier release.
+    let other = std::env::var_os("GPUGUARD_LAB_PACKAGE").map(PathBuf::from);
+    put(&other.unwrap_or_else(|| package("deb")), &PACKAGE[1..]);
     put(&"tests/guest/lab.sh", "usr/local/lib/lab.sh");
     put(&"tests/guest/tmpfiles.conf", "etc/tmpfiles.d/lab.conf");
     for script in ["gpus", "nvidia-smi", "facts"] {
@@ -43,6 +58,7 @@ pub fn install(vm: &Vm) {
         );
     }
     unpack(vm, stage.path());
+    vm.cell.own_slurm.into_iter().for_each(|prefix| use_own_slurm(vm, prefix));
     // The files as Debian ships them, which each setup starts from.
     vm.control("chmod 644 /etc/tmpfiles.d/lab.conf; [ -d /etc/pam.d.stock ] || cp -a /etc/pam.d /etc/pam.d.stock").ok();
     // As doctor advises: sshd would shut the host out after a scenario's refusals.
@@ -52,6 +68,27 @@ pub fn install(vm: &Vm) {
     ))
     .ok();
     vm.control(&format!("dpkg --force-unsafe-io -i {PACKAGE}")).ok();
+}
+
+fn use_own_slurm(vm: &Vm, prefix: &str) {
+    let tar = Command::new("tar")
+        .args([
+            "-c",
+            "--owner=0",
+            "--group=0",
+            "--exclude=./etc",
+            "--exclude=*.a",
+            "-C",
+            prefix,
+            ".",
+        ])
+        .output()
+        .unwrap();
+    assert!(tar.status.success());
+    let prefix = crate::quote(prefix);
+    vm.control_with_input(&format!("mkdir -p {prefix}; tar -x -C {prefix}"), &tar.stdout).ok();
+    let notifies = vm.cell.at_least("23.11");
+    vm.control(&format!("set -e; . /usr/local/lib/lab.sh; use_own_slurm {prefix} {notifies}")).ok();
 }
 
 /// Copies the tree under `directory` onto the node's root.

@@ -10,8 +10,8 @@ mod output;
 mod setup;
 mod vm;
 
-pub use cell::{CELLS, Cell};
-pub use install::{PACKAGE, PENALTY_EXEMPTIONS, package};
+pub use cell::{CELLS, Cell, Site};
+pub use install::{PACKAGE, PENALTY_EXEMPTIONS, first_release, package};
 pub use node::{Job, Node};
 pub use output::Output;
 pub use setup::{Cluster, Mode, Setup, example, write};

@@ -6,12 +6,14 @@ use std::process::{Child, Command, Stdio};
 
 use crate::setup::{Cluster, Mode, Setup, example, write};
 use crate::vm::{Vm, free_ports};
-use crate::{Cell, Output, install, quote};
+use crate::{Cell, Output, Site, install, quote};
 
 pub struct Node {
     vm: Vm,
     /// gpu02, where the cluster has two nodes.
     pub peer: Option<Box<Node>>,
+    /// The hard site's controller and login host.
+    pub head: Option<Box<Node>>,
     cluster: RefCell<Option<Cluster>>,
     mode: RefCell<Option<Mode>>,
     undo: RefCell<Vec<String>>,
@@ -27,22 +29,33 @@ pub struct Job {
 impl Node {
     /// With `keep`, the machine outlives this process and the next such call finds it running.
     pub fn boot(cell: Cell, keep: bool) -> Self {
-        Self::once_up(Vm::start(cell, 1, None, keep))
+        if cell.site != Site::Hard {
+            return Self::once_up(Vm::start(cell, 1, None, keep));
+        }
+        let [mut node, head] = Self::boot_two(cell, keep);
+        head.root("await 'systemctl is-active -q lab-directory nfs-server'; mountpoint -q /home || mount --bind /srv/home /home");
+        for machine in [&head, &node] {
+            machine.root("systemctl start sssd; await 'getent passwd alice'");
+        }
+        node.root("await 'mountpoint -q /home || mount -t nfs4 head:/ /home'");
+        node.head = Some(Box::new(head));
+        node
     }
 
     pub fn boot_pair(cell: Cell) -> Self {
-        let [cable] = free_ports();
-        let first = Vm::start(cell, 1, Some(cable), false);
-        let listening = format!("0100007F:{cable:04X} 00000000:0000 0A");
-        let is_listening =
-            || std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening);
-        let mut tries =
-            (0..600).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(100)));
-        assert!(tries.any(|_| is_listening()), "gpu01 did not open its end of the cable");
-        let second = Vm::start(cell, 2, Some(cable), false);
-        let mut node = Self::once_up(first);
-        node.peer = Some(Box::new(Self::once_up(second)));
+        let [mut node, peer] = Self::boot_two(cell, false);
+        node.peer = Some(Box::new(peer));
         node
+    }
+
+    fn boot_two(cell: Cell, keep: bool) -> [Self; 2] {
+        let [cable] = free_ports();
+        let machines = [1, 2].map(|number| Vm::start(cell, number, Some(cable), keep));
+        std::thread::scope(|scope| {
+            machines
+                .map(|vm| scope.spawn(|| Self::once_up(vm)))
+                .map(|booting| booting.join().unwrap())
+        })
     }
 
     fn once_up(vm: Vm) -> Self {
@@ -51,6 +64,7 @@ impl Node {
         let node = Self {
             vm,
             peer: None,
+            head: None,
             cluster: None.into(),
             mode: None.into(),
             undo: Vec::new().into(),
@@ -88,17 +102,24 @@ impl Node {
 
     pub fn set_mode(&self, mode: Mode) {
         for node in self.all().filter(|node| node.mode.take() != Some(mode)) {
-            node.root(&mode.script());
+            node.root(&mode.script(&self.usual_settings()));
         }
         self.all().for_each(|node| *node.mode.borrow_mut() = Some(mode));
     }
 
     pub fn set_cluster(&self, cluster: &Cluster) {
-        let cluster = Cluster { two_nodes: self.peer.is_some(), ..cluster.clone() };
+        let mut cluster = Cluster { two_nodes: self.peer.is_some(), ..cluster.clone() };
+        if self.head.is_some() {
+            cluster = cluster.on_the_hard_site();
+        }
         if self.cluster.take().as_ref() != Some(&cluster) {
-            self.root(&cluster.script(true));
-            self.peer.iter().for_each(|peer| drop(peer.root(&cluster.script(false))));
+            let controller = self.head.as_deref().unwrap_or(self);
+            controller.root(&cluster.script(true));
+            for node in self.all().filter(|node| !std::ptr::eq(*node, controller)) {
+                node.root(&cluster.script(false));
+            }
             self.root("await '[ \"$(sinfo -h -p gpu -o %t)\" = idle ]'");
+            self.all().for_each(|node| drop(node.root("await_slurmd")));
         }
         *self.cluster.borrow_mut() = Some(cluster);
     }
@@ -268,8 +289,30 @@ impl Node {
 
     /// Puts `text` in the place of gpuguard.toml until the scenario is over.
     pub fn set_settings(&self, text: &str) {
-        self.undo_later(&write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml")));
+        self.undo_later(&write("/etc/gpuguard/gpuguard.toml", &self.usual_settings()));
         self.root(&write("/etc/gpuguard/gpuguard.toml", text));
+    }
+
+    /// The hard site's directory lists no members, so there the administrator is named, as doctor advises.
+    fn usual_settings(&self) -> String {
+        let users =
+            if self.head.is_some() { "exempt_users = ['admin']" } else { "exempt_users = []" };
+        example("gpuguard.toml").replace("exempt_users = []", users)
+    }
+
+    /// Keeps slurmd from mending what a scenario has damaged, until `resume_slurmd` or the scenario's end.
+    pub fn pause_slurmd(&self) {
+        self.undo_later(RESUME_SLURMD);
+        self.root("await_slurmd; pkill -STOP -x slurmd");
+    }
+
+    pub fn resume_slurmd(&self) {
+        self.root(RESUME_SLURMD);
+    }
+
+    /// The file behind one of Slurm's commands.
+    pub fn slurms(&self, command: &str) -> String {
+        self.root(&format!("readlink -f $(command -v {command})"))
     }
 
     /// Changes a file until the scenario is over. `script` finds its path in `$file`.
@@ -296,4 +339,5 @@ impl Node {
     }
 }
 
+const RESUME_SLURMD: &str = "pkill -CONT -x slurmd || true";
 const TAINT: &str = ": tainted";

@@ -28,6 +28,8 @@ pub struct Cluster {
     pub node_name: &'static str,
     pub configless: bool,
     pub two_nodes: bool,
+    /// The controller is on a head node, and signs with auth/slurm.
+    pub has_head: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -48,6 +50,7 @@ impl Default for Cluster {
             node_name: "gpu01",
             configless: false,
             two_nodes: false,
+            has_head: false,
         }
     }
 }
@@ -65,12 +68,25 @@ impl Cluster {
         }
     }
 
+    /// The same cluster as the hard site has it. `ControlMachine` earns a warning from every command.
+    pub(crate) fn on_the_hard_site(&self) -> Self {
+        let settings =
+            "SlurmctldHost=head\nControlMachine=head\nAuthType=auth/slurm\nCredType=cred/slurm\n";
+        Self {
+            settings: format!("{settings}{}", self.settings),
+            node_name: "rack_7",
+            configless: true,
+            has_head: true,
+            ..self.clone()
+        }
+    }
+
     /// The script that puts this configuration in place and starts Slurm.
     pub(crate) fn script(&self, is_controller: bool) -> String {
         let constrain =
             if self.constrain_devices { "ConstrainDevices=yes" } else { "ConstrainDevices=no" };
         let mut script = "systemctl stop slurmd slurmctld; pkill -KILL -f '^slurmstepd: ' || true\n\
-            rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /etc/default/slurmctld /run/slurm/conf /run/gpuguard/{jobs,inventory.json}\n\
+            rm -rf /var/lib/slurm/slurmctld/* /var/lib/slurm/slurmd/* /etc/slurm/* /etc/default/slurmctld /run/slurm/conf /run/gpuguard/{jobs,inventory.json,learning}\n\
             pkill -KILL -x sleep || true; remove_job_cgroups; plain_machine\n"
             .to_owned();
         script += &write("/etc/slurm/slurm.conf", &self.slurm_conf());
@@ -82,19 +98,25 @@ impl Cluster {
         if self.plugin {
             script += &write("/etc/slurm/plugstack.conf", &example("plugstack.conf"));
         }
+        if self.has_head {
+            let keeps = if is_controller { "" } else { "rm /etc/slurm/*.conf; " };
+            script += &format!("{keeps}install -m 600 -o slurm /etc/slurm.key /etc/slurm\n");
+        }
         let name = if self.node_name == "gpu01" {
             String::new()
         } else {
             format!("-N {}", self.node_name)
         };
-        let server = if self.configless { "--conf-server gpu01" } else { "" };
+        let controller = if self.has_head { "head" } else { "gpu01" };
+        let server =
+            if self.configless { format!("--conf-server {controller}") } else { String::new() };
         script += &write("/etc/default/slurmd", &format!("SLURMD_OPTIONS=\"{name} {server}\"\n"));
         script += &format!("{}\nsystemctl reset-failed\n", self.machine);
         script
-            + if is_controller {
-                "systemctl start slurmctld slurmd\n"
-            } else {
-                "systemctl start slurmd\n"
+            + match (is_controller, self.has_head) {
+                (true, true) => "systemctl start slurmctld\n",
+                (true, false) => "systemctl start slurmctld slurmd\n",
+                (false, _) => "systemctl start slurmd\n",
             }
     }
 
@@ -124,9 +146,9 @@ impl Cluster {
 
 impl Mode {
     /// The script that takes sshd, PAM and the fence from any mode to this one.
-    pub(crate) fn script(self) -> String {
+    pub(crate) fn script(self, settings: &str) -> String {
         let stock_pam = "cp -a /etc/pam.d.stock/. /etc/pam.d";
-        let settings = write("/etc/gpuguard/gpuguard.toml", &example("gpuguard.toml"));
+        let settings = write("/etc/gpuguard/gpuguard.toml", settings);
         let setup = match self {
             Self::ForceCommand => "--apply --mode force-command".into(),
             Self::HelperAlone => {

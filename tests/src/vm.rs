@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::Output;
-use crate::cell::{Cell, cache};
+use crate::cell::{Cell, Site, cache};
 
 const QEMU: &str = "qemu-system-x86_64";
 const BOOT_PATIENCE: Duration = Duration::from_secs(300);
@@ -22,7 +22,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Starts gpu01 or gpu02, on a copy of the image that is thrown away. `cable` is the port on
+    /// Starts gpu01, or gpu02 or the hard site's head, on a copy of the image that is thrown away. `cable` is the port on
     /// the host's loopback that joins the two.
     pub fn start(cell: Cell, number: u8, cable: Option<u16>, keep: bool) -> Self {
         let name = if keep { "kept".to_owned() } else { std::process::id().to_string() };
@@ -41,6 +41,9 @@ impl Vm {
             .spawn()
             .expect("QEMU could not be started");
         vm.qemu = (!keep).then_some(child);
+        if let (1, Some(port)) = (number, cable) {
+            await_listener(port);
+        }
         vm
     }
 
@@ -64,13 +67,18 @@ impl Vm {
             "-accel tcg,thread=multi -cpu qemu64"
         };
         let cgroups = if self.cell.v1 { "systemd.unified_cgroup_hierarchy=0" } else { "" };
+        let security = if self.cell.site == Site::Selinux { "security=selinux" } else { "audit=0" };
+        let host = match (number, self.cell.site) {
+            (2, Site::Hard) => "head".to_owned(),
+            _ => format!("gpu0{number}"),
+        };
         qemu.arg(QEMU).args(accelerator.split(' '));
         qemu.args("-smp 2 -m 3G -display none -device virtio-rng-pci".split(' '));
         qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
         // "norandmaps": the emulator reuses translated code only at the same address. It halves the time.
         qemu.arg("-append").arg(format!(
-            "root=/dev/vda rw console=ttyS0 quiet mitigations=off net.ifnames=0 audit=0 apparmor=0 norandmaps \
-             systemd.hostname=gpu0{number} {cgroups}"
+            "root=/dev/vda rw console=ttyS0 quiet mitigations=off net.ifnames=0 {security} apparmor=0 norandmaps \
+             systemd.hostname={host} {cgroups}"
         ));
         qemu.arg("-serial").arg(format!("file:{}/console", self.directory.display()));
         qemu.arg("-drive")
@@ -147,6 +155,13 @@ impl Drop for Vm {
             let _ = std::fs::remove_dir_all(&self.directory);
         }
     }
+}
+
+fn await_listener(port: u16) {
+    let listening = format!("0100007F:{port:04X} 00000000:0000 0A");
+    let is_listening = || std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening);
+    let mut tries = (0..600).inspect(|_| std::thread::sleep(Duration::from_millis(100)));
+    assert!(tries.any(|_| is_listening()), "gpu01 did not open its end of the cable");
 }
 
 pub fn free_ports<const COUNT: usize>() -> [u16; COUNT] {

@@ -39,9 +39,23 @@ pub struct Mig {
 /// The GPUs, or `None` if the description is missing or malformed. It is read once per load of the
 /// library, so that handles keep their meaning.
 pub fn gpus() -> Option<&'static [Gpu]> {
-    static GPUS: LazyLock<Option<Vec<Gpu>>> =
-        LazyLock::new(|| parse(&fs::read_to_string(PATH).ok()?));
+    static GPUS: LazyLock<Option<Vec<Gpu>>> = LazyLock::new(|| {
+        misbehave();
+        parse(&fs::read_to_string(PATH).ok()?)
+    });
     GPUS.as_deref()
+}
+
+/// A driver that is slow or crashes, for `slurmd -G` alone, while a test keeps one of these files.
+fn misbehave() {
+    let is_told =
+        |file: &str| std::env::args().any(|word| word == "-G") && fs::exists(file).unwrap_or(false);
+    while is_told("/run/lab/out/driver-hangs") {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+    }
+    if is_told("/run/lab/out/driver-crashes") {
+        std::process::exit(1);
+    }
 }
 
 pub fn gpu(index: u32) -> Option<&'static Gpu> {

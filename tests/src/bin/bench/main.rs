@@ -10,11 +10,12 @@ use samples::Samples;
 
 type Part = (&'static str, fn(&Node));
 
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 8] = [
     ("added", added_time),
     ("ssh", logins::one_at_a_time),
     ("burst", logins::all_at_once),
     ("launch", job_and_step_launches),
+    ("array", an_array),
     ("steps", a_thousand_steps),
     ("memory", memory),
     ("fence", fence),
@@ -112,6 +113,15 @@ fn job_and_step_launches(node: &Node) {
         let share = added.median / own.median * 100.0;
         println!("  a {launched:22}{:24}{:24}{share:+.1}%", own.to_string(), added.to_string());
     }
+}
+
+fn an_array(node: &Node) {
+    let samples = Samples::parse(&bench(node, "time_arrays 3"));
+    let [without, with] = ["without", "with"].map(|side| samples.of(side));
+    let more = (with.median / without.median - 1.0) * 100.0;
+    println!(
+        "\nUntil all 48 jobs of an array run, in ms: {without} without the plugin, {with} with it, {more:+.1}%"
+    );
 }
 
 fn a_thousand_steps(node: &Node) {
