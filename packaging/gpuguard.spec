@@ -21,7 +21,12 @@ lets it open that job's GPUs and no others. Installing enables nothing: run
 %install
 cp -a %{stage}/. %{buildroot}
 
+%pre
+[ ! -u /usr/bin/gpuguard-adopt ] || install -D /dev/null /var/lib/gpuguard/was-setuid
+
 %post
+# At once, since logins under ForceCommand fail without it.
+! rm /var/lib/gpuguard/was-setuid 2>/dev/null || chmod u+s /usr/bin/gpuguard-adopt
 [ ! -d /run/systemd/system ] || systemctl daemon-reload || true
 /usr/bin/gpuguard package installed
 

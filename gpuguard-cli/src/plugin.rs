@@ -37,14 +37,18 @@ pub fn select() -> Result<()> {
 /// A slurmd that is about to start records its own, once it knows its configuration.
 fn record_installation(program: &Path) -> Result<()> {
     installed::make_state_directory()?;
-    if program != Path::new(ON_A_LOGIN_NODE) {
-        return Slurmd::running().map_or(Ok(()), |slurmd| slurmd.installation.record());
+    match Slurmd::running() {
+        Ok(slurmd) => return slurmd.installation.record(),
+        Err(_) if program != Path::new(ON_A_LOGIN_NODE) => return Ok(()),
+        Err(_) => {}
     }
+    // The libraries of whoever runs this are not for every user to load.
+    let variable = |name: &str| std::env::var(name).ok().filter(|_| name.starts_with("SLURM_"));
     let path = std::env::var_os("PATH").unwrap_or_default();
     let srun = std::env::split_paths(&path)
         .map(|directory| directory.join(program))
         .find(|file| file.is_absolute() && file.exists());
-    srun.map_or(Ok(()), |srun| Installation::of(&srun, |name| std::env::var(name).ok()).record())
+    srun.map_or(Ok(()), |srun| Installation::of(&srun, variable).record())
 }
 
 pub fn for_release(release: &str) -> Result<PathBuf> {

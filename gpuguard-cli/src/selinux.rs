@@ -1,5 +1,7 @@
 //! The policy module that lets sshd adopt logins where SELinux is on.
 
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use crate::{installed, system};
 
 const ENFORCE: &str = "/sys/fs/selinux/enforce";
 const CONFIGURATION: &str = "/etc/selinux/config";
+const SSHD: &str = "system_u:system_r:sshd_t:s0";
 /// semodule compiles the system's whole policy anew.
 const PATIENCE: Duration = Duration::from_secs(900);
 
@@ -27,6 +30,30 @@ pub fn is_enforcing() -> bool {
 /// The kernel takes only a context whose type its policy has.
 pub fn is_in_force() -> bool {
     std::fs::write("/sys/fs/selinux/context", "system_u:object_r:gpuguard_state_t:s0").is_ok()
+}
+
+/// Whether the policy in force, ours or a site's own, lets sshd connect to the processes of `pid`'s domain.
+pub fn lets_sshd_reach(pid: u32) -> Result<bool> {
+    let ask = || -> std::io::Result<Option<bool>> {
+        let read = |path: String| {
+            std::fs::read_to_string(path).map(|text| text.trim_end_matches(['\0', '\n']).to_owned())
+        };
+        let class = |file: &str| read(format!("/sys/fs/selinux/class/unix_stream_socket/{file}"));
+        let (domain, bit) =
+            (read(format!("/proc/{pid}/attr/current"))?, class("perms/connectto")?.parse::<u32>());
+        // The answer comes on the descriptor that asked. Its first word is the allowed bits, and its
+        // sixth says whether the domain is permissive.
+        let (mut access, mut answer) =
+            (File::options().read(true).write(true).open("/sys/fs/selinux/access")?, String::new());
+        access.write_all(format!("{SSHD} {domain} {}", class("index")?).as_bytes())?;
+        access.read_to_string(&mut answer)?;
+        let allowed = answer.split(' ').next().and_then(|word| u32::from_str_radix(word, 16).ok());
+        let is_permissive = answer.split(' ').nth(5) == Some("1");
+        Ok(allowed
+            .zip(bit.ok())
+            .map(|(allowed, bit)| is_permissive || allowed >> (bit - 1) & 1 == 1))
+    };
+    Ok(ask().cannot("ask SELinux what sshd may do")? == Some(true))
 }
 
 pub fn is_loaded_by_setup() -> bool {

@@ -4,7 +4,7 @@
 //! and tells no plugin, and the only sign is the time of loading, the first field of the public
 //! `slurm_conf`.
 
-use std::sync::OnceLock;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use gpuguard_core::sys::thread;
 use crate::{Outcome, harmless};
 
 const FIRST_THAT_RESTARTS: u32 = 23 << 16 | 11 << 8;
+const FIRST_THAT_DETACHES_BEFORE_INIT: u32 = 24 << 16 | 11 << 8;
 /// Looking soon after a reload means that a later edit, not yet loaded, is not read instead.
 const LOOK_FOR_RELOAD: Duration = Duration::from_secs(1);
 
@@ -24,21 +25,36 @@ static LOADED_AT: AtomicPtr<libc::time_t> = AtomicPtr::new(std::ptr::null_mut())
 static CARED_FOR: AtomicI64 = AtomicI64::new(0);
 /// slurmd's children inherit the fork handler.
 static SLURMD_PID: AtomicU32 = AtomicU32::new(0);
-/// For a slurmd that detaches after `init`, and so loses its threads.
-static BEFORE_DETACHING: OnceLock<Caretaker> = OnceLock::new();
+/// For a slurmd that detaches after `init`, and would lose a thread: with the forks until then.
+static UNTIL_DETACHED: Mutex<Option<(u8, Caretaker)>> = Mutex::new(None);
 
 pub fn start(store: &Store, slurm_version: u32) -> Outcome {
-    let mut caretaker = Caretaker::begin(store)?;
+    let caretaker = Caretaker::begin(store)?;
     harmless(|store| Ok(store.clear_handovers()?))?;
     if slurm_version < FIRST_THAT_RESTARTS {
-        if !Options::of_this_process().stays_in_foreground {
-            caretaker.work(store);
-            BEFORE_DETACHING.get_or_init(|| caretaker);
-            return watch_for_reloads();
-        }
         harmless(|_| watch_for_reloads())?;
     }
-    keep_working(caretaker)
+    let stays = Options::of_this_process().stays_in_foreground
+        || std::env::var_os("SLURMD_RECONF").is_some();
+    if stays || slurm_version >= FIRST_THAT_DETACHES_BEFORE_INIT {
+        return keep_working(caretaker);
+    }
+    *UNTIL_DETACHED.lock()? = Some((2, caretaker));
+    // SAFETY: the handler is a plain function in a library that is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    Ok(())
+}
+
+/// slurmd detaches by forking twice, while it still has one thread. The second child carries on.
+extern "C" fn in_child() {
+    let waiting = UNTIL_DETACHED.try_lock().ok().and_then(|mut waiting| match waiting.take()? {
+        (1, caretaker) => Some(caretaker),
+        (forks, caretaker) => waiting.replace((forks - 1, caretaker)).and(None),
+    });
+    if let Some(caretaker) = waiting {
+        SLURMD_PID.store(std::process::id(), SeqCst);
+        let _ = harmless(|_| keep_working(caretaker));
+    }
 }
 
 fn keep_working(mut caretaker: Caretaker) -> Outcome {
@@ -74,22 +90,10 @@ fn watch_for_reloads() -> Outcome {
 
 /// Each job starts with a fork, so none can start on an outdated inventory.
 extern "C" fn before_fork() {
-    let (own, known) = (std::process::id(), SLURMD_PID.load(SeqCst));
-    // SAFETY: signal 0 only asks whether the process exists.
-    if own != known && unsafe { libc::kill(known.cast_signed(), 0) } == 0 {
-        return;
+    if std::process::id() == SLURMD_PID.load(SeqCst) && loaded_at() != Some(CARED_FOR.load(SeqCst))
+    {
+        let _ = harmless(|store| Ok(store.begin_learning()?));
     }
-    let _ = harmless(|store| {
-        let is_outdated = loaded_at() != Some(CARED_FOR.load(SeqCst));
-        let withdrawn = if is_outdated { store.begin_learning() } else { Ok(()) };
-        // The first process has ended, and this child carries on as slurmd.
-        if let Some(caretaker) =
-            BEFORE_DETACHING.get().filter(|_| SLURMD_PID.swap(own, SeqCst) != own)
-        {
-            keep_working(caretaker.clone())?;
-        }
-        Ok(withdrawn?)
-    });
 }
 
 fn loaded_at() -> Option<libc::time_t> {

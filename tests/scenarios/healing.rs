@@ -20,7 +20,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(an_array_of_48_starts_with_48_records).full_only(),
         scenario!(a_slurmd_that_detaches_is_cared_for_too)
             .on(detaching)
-            .only(|cell| !cell.at_least("23.11"))
+            .only(|cell| !cell.at_least("24.11"))
             .full_only(),
     ]
 }

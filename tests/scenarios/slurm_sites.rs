@@ -21,6 +21,10 @@ pub fn all() -> Vec<Scenario> {
             .full_only(),
         scenario!(a_warning_in_slurm_conf_costs_no_gpu).on(warning).full_only(),
         scenario!(learning_the_gpus_leaves_the_spool_and_the_limits_alone).full_only(),
+        scenario!(the_gpus_are_learned_from_every_cpu)
+            .on(one_core_for_slurmd)
+            .only(|cell| cell.detects("rsmi"))
+            .full_only(),
         scenario!(a_future_node_is_not_registered_twice).on(future).full_only(),
         scenario!(a_unit_without_delegation_gets_it).only(|cell| cell.v1).full_only(),
     ]
@@ -141,6 +145,22 @@ fn learning_the_gpus_leaves_the_spool_and_the_limits_alone(node: &Node) {
     assert!(before.contains("hwloc_topo_whole.xml") || node.cell().at_least("25.05"), "{before}");
     node.root("rm /run/gpuguard/inventory.json; gpuguard strays");
     assert_eq!(node.root(look), before);
+}
+
+fn one_core_for_slurmd(cell: Cell) -> Cluster {
+    let mut cluster = crate::layouts::amd(cell);
+    cluster.machine += "\nsed -i 's/CPUs=128/CPUs=2 CoresPerSocket=2 CpuSpecList=0/' /etc/slurm/slurm.conf; echo ConstrainCores=yes >>/etc/slurm/cgroup.conf";
+    cluster
+}
+
+fn the_gpus_are_learned_from_every_cpu(node: &Node) {
+    node.undo_later("rm -f /run/lab/out/driver-hangs; await_slurmd");
+    let cpus = node.root(
+        "touch /run/lab/out/driver-hangs; systemctl restart slurmd; await 'child=$(pgrep -f \"^slurmd.* -G\") && grep -q rocm_smi /proc/$child/maps'
+         awk '/^Cpus_allowed_list/ { print $2 }' /proc/{$(systemctl show -P MainPID slurmd),$child}/status",
+    );
+    assert_eq!(cpus, "0\n0-1");
+    node.root("rm /run/lab/out/driver-hangs; await_slurmd; [ -e /run/gpuguard/inventory.json ] && [ ! -e /sys/fs/cgroup/system.slice/gpuguard-report ]");
 }
 
 fn future(_: Cell) -> Cluster {

@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::Result;
 use gpuguard_core::settings::Settings;
+use gpuguard_core::slurm::site::Slurmd;
 use serde::Serialize;
 
 use crate::setup::Mode;
@@ -115,11 +116,8 @@ pub fn examine() -> Report {
         examine_fence(&mut report);
         examine_logind(&mut report);
     }
-    if selinux::is_enabled() && !selinux::is_in_force() {
-        let level = if selinux::is_enforcing() { Level::Problem } else { Level::Advice };
-        let message =
-            "gpuguard's SELinux module is not loaded, so while SELinux enforces, users are refused";
-        report.findings.push(Finding::new(Check::Selinux, level, message, SET_UP));
+    if selinux::is_enabled() {
+        report.attempt(Check::Selinux, examine_selinux);
     }
     report
 }
@@ -148,6 +146,28 @@ fn examine_fence(report: &mut Report) {
         let fix = format!("run systemctl enable {}", fence::SERVICE);
         report.problem(Check::Fence, "the fence will not be up after a reboot", fix);
     }
+}
+
+fn examine_selinux(report: &mut Report) -> Result<()> {
+    let is_denied = !selinux::lets_sshd_reach(Slurmd::running()?.pid)?;
+    let level = if is_denied && selinux::is_enforcing() { Level::Problem } else { Level::Advice };
+    let (message, fix) = match (selinux::is_in_force(), is_denied) {
+        (true, false) => return Ok(()),
+        (true, true) => (
+            "SELinux keeps sshd from slurmd's domain, so while it enforces, users are refused",
+            "add that domain to gpuguard_supervisor in a module of your own",
+        ),
+        (false, true) => (
+            "gpuguard's SELinux module is not loaded, so while SELinux enforces, users are refused",
+            SET_UP,
+        ),
+        (false, false) => (
+            "gpuguard's SELinux module is not loaded, so logins depend on a policy of your own",
+            SET_UP,
+        ),
+    };
+    report.findings.push(Finding::new(Check::Selinux, level, message, fix));
+    Ok(())
 }
 
 fn systemd_release() -> Option<u32> {

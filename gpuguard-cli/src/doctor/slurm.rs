@@ -28,9 +28,7 @@ const MENDS_ITSELF: &str =
     "see slurmd's log; it keeps trying, and systemctl restart slurmd makes it try at once";
 
 pub fn slurmd_is_delegated() -> Result<bool> {
-    Ok(system::unit_property("slurmd", "DelegateControllers")?
-        .split(' ')
-        .any(|name| name == "devices"))
+    Ok(system::unit_property("slurmd", "Delegate")? == "yes")
 }
 
 pub fn examine(report: &mut Report) {

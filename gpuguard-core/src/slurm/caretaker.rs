@@ -27,23 +27,24 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const STEPD_PATIENCE: Duration = Duration::from_secs(2);
 
 /// It serves one loading of slurmd's configuration.
-#[derive(Clone)]
 pub struct Caretaker {
     installation: Installation,
     configuration: PathBuf,
     /// As slurmd loaded them.
-    gres_lines: Result<String>,
+    gres_lines: Option<String>,
     constrained: Option<bool>,
     inventory: Option<Inventory>,
     is_stored: bool,
     learning: Retry,
+    /// `None` once the fence covers all that the inventory has.
+    fencing: Option<Retry>,
     /// By the pid of each extern step that lacks a complete record.
     recording: BTreeMap<u32, Retry>,
     next_round: Instant,
 }
 
 /// When to try next, after a pause that doubles each time.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Retry(Option<(Instant, Duration)>);
 
 impl Caretaker {
@@ -57,13 +58,14 @@ impl Caretaker {
             .ok_or(Error("slurmd has not set SLURM_CONF".into()))?
             .to_owned();
         Ok(Self {
-            gres_lines: discovery::gres_lines(&configuration),
+            gres_lines: discovery::gres_lines(&configuration).ok(),
             constrained: site::constrains_devices(&configuration.with_file_name("")).ok(),
             installation,
             configuration,
             inventory: None,
             is_stored: false,
             learning: Retry::default(),
+            fencing: None,
             recording: BTreeMap::new(),
             next_round: Instant::now(),
         })
@@ -75,7 +77,7 @@ impl Caretaker {
             // After the first round, the marker is a later slurmd's, and this one is about to leave.
             let is_first = self.learning.0.is_none();
             if is_first || !store.is_learning() {
-                self.keep_inventory(store).unwrap_or_else(log);
+                self.keep_inventory(store).and_then(|()| self.extend_fence()).unwrap_or_else(log);
                 if is_first {
                     store.end_learning().unwrap_or_else(log);
                 }
@@ -106,12 +108,24 @@ impl Caretaker {
         store.put_inventory(inventory)?;
         tracing::info!("this node has {} GPUs", inventory.gpus.len());
         self.is_stored = true;
+        self.fencing = Some(Retry::default());
         self.recording.clear();
-        crate::fence::catch_up_with(inventory)
+        Ok(())
     }
 
-    fn check_unedited(&self) -> Result<()> {
-        if discovery::gres_lines(&self.configuration)? != self.gres_lines.clone()? {
+    fn extend_fence(&mut self) -> Result<()> {
+        if let Some(inventory) =
+            self.inventory.as_ref().filter(|_| self.fencing.as_mut().is_some_and(Retry::is_due))
+        {
+            crate::fence::catch_up_with(inventory)?;
+            self.fencing = None;
+        }
+        Ok(())
+    }
+
+    fn check_unedited(&mut self) -> Result<()> {
+        let now = discovery::gres_lines(&self.configuration)?;
+        if *self.gres_lines.get_or_insert_with(|| now.clone()) != now {
             fail!(
                 "the GPUs in Slurm's files have changed since slurmd loaded them, so logins to new jobs get none until it loads them again"
             );

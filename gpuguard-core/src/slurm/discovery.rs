@@ -12,7 +12,7 @@ use super::installation::Installation;
 use super::options::Options;
 use super::site::{Keys, with_includes};
 use super::{command, gres_report};
-use crate::cgroup::Cgroup;
+use crate::cgroup::{Cgroup, Version};
 use crate::error::{Context, Error, Result};
 use crate::gpu::driver::Drivers;
 use crate::gpu::{Device, Inventory};
@@ -21,8 +21,7 @@ use crate::sys::child;
 /// AutoDetect can take several seconds for each GPU that the driver must wake.
 const PATIENCE: Duration = Duration::from_secs(120);
 const USUAL_SPOOL: &str = "/var/spool/slurmd";
-/// `CoreSpecCount` and `MemSpecLimit` on cgroup v2.
-const LIMITS: [&str; 3] = ["cpuset.cpus", "cpuset.mems", "memory.max"];
+const OWN_CGROUP: &str = "gpuguard-report";
 
 pub fn ask_for_inventory(
     slurmd: &Path,
@@ -43,17 +42,22 @@ pub fn ask_for_inventory(
             report.env_remove(name);
         }
     }
-    // With the first it opens no credential socket, and with the second it stays in its cgroup.
+    // With the first it opens no credential socket, and with the second it stays in the cgroup that it is given.
     report.env("SLURM_CONFIG_FETCH", "1").env("INVOCATION_ID", "gpuguard");
-    let present =
-        |paths: Vec<PathBuf>| Vec::from_iter(paths.into_iter().filter(|path| path.exists()));
-    let directories = present(vec![spool(configuration)?, "/run/slurm".into()]);
-    child::shield(&mut report, &directories, &present(own_limits()?))
+    let directories =
+        [spool(configuration)?, "/run/slurm".into()].into_iter().filter(|path| path.exists());
+    let cgroup = cgroup_with_every_cpu()?;
+    let entrance = cgroup.as_ref().map(|cgroup| cgroup.directory().join("cgroup.procs"));
+    child::set_apart(&mut report, entrance.as_deref(), &Vec::from_iter(directories))
         .cannot("prepare slurmd -G")?;
 
+    let printed = command::both_streams(report, PATIENCE);
+    cgroup
+        .filter(|cgroup| cgroup.is_called(OWN_CGROUP))
+        .iter()
+        .for_each(|cgroup| drop(cgroup.remove()));
     // The report is slurmd's log, so this alone is read from standard error.
-    let [_, log] =
-        command::both_streams(report, PATIENCE).cannot("learn the GPUs from slurmd -G")?;
+    let [_, log] = printed.cannot("learn the GPUs from slurmd -G")?;
     let mut inventory = gres_report::parse(&log, Device::at)?;
     Drivers::of_this_node().describe(&mut inventory.gpus);
     Ok(inventory)
@@ -61,9 +65,17 @@ pub fn ask_for_inventory(
 
 /// The lines of Slurm's files that decide which GPU each IDX means.
 pub fn gres_lines(configuration: &Path) -> Result<String> {
-    let slurm_conf = with_includes(configuration)?.to_lowercase();
-    let relevant = slurm_conf.lines().filter(|line| line.contains("gres"));
-    Ok(with_includes(&configuration.with_file_name("gres.conf"))? + &relevant.collect::<String>())
+    let settings = |file: &Path| -> Result<Vec<String>> {
+        let text = with_includes(file)?;
+        let lines = text
+            .lines()
+            .filter_map(|line| line.split('#').next())
+            .map(|line| line.trim().to_owned());
+        Ok(lines.filter(|line| !line.is_empty()).collect())
+    };
+    let mut lines = settings(configuration)?;
+    lines.retain(|line| Keys::parse(line).get("gres").is_some());
+    Ok([settings(&configuration.with_file_name("gres.conf"))?, lines].concat().join("\n"))
 }
 
 /// Where the path has the node's name, as `%n` or `%h`, it is the directory above that.
@@ -73,9 +85,16 @@ fn spool(configuration: &Path) -> Result<PathBuf> {
     Ok(path.iter().take_while(|name| !name.as_encoded_bytes().contains(&b'%')).collect())
 }
 
-fn own_limits() -> Result<Vec<PathBuf>> {
-    let own = Cgroup::all_of("self")?.into_iter().filter(|cgroup| cgroup.hierarchy.is_empty());
-    Ok(own.flat_map(|cgroup| LIMITS.map(|control| cgroup.directory().join(control))).collect())
+/// slurmd found its GPUs before `CoreSpecCount` narrowed it. From fewer CPUs, AutoDetect could
+/// disagree with `Cores=` and drop a card, which would shift every later IDX.
+fn cgroup_with_every_cpu() -> Result<Option<Cgroup>> {
+    if Version::of_this_node() == Version::V1 {
+        return Ok(Some(Cgroup::new("cpuset", "/")).filter(|top| top.directory().exists()));
+    }
+    // Beside ours, it has the same controllers and none of the limits.
+    let own = Cgroup::all_of("self")?.into_iter().find(|cgroup| cgroup.hierarchy.is_empty());
+    let beside = own.map(|own| Cgroup::new("", own.path.with_file_name(OWN_CGROUP)));
+    beside.map(|cgroup| cgroup.create().map(|()| cgroup)).transpose()
 }
 
 /// Passing `-F` on would register the child as a node.

@@ -1,6 +1,7 @@
 //! Children of a host such as sshd or slurmd, and what they may take from it.
 
 use std::ffi::CString;
+use std::fs::OpenOptions;
 use std::io;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +11,8 @@ use std::process::Command;
 
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{Signal, set_parent_process_death_signal};
+
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::check;
 use super::process::{copy_mount_namespace, open_descriptors};
@@ -36,24 +39,28 @@ pub fn run_as(command: &mut Command, account: &Account) -> io::Result<()> {
     leave_nothing_open(command.uid(account.uid.0).gid(account.gid))
 }
 
-/// Gives `command` mounts of its own, in which it cannot change the directories `read_only`, and
-/// what it writes to the files `discarded` goes nowhere.
-pub fn shield(
+/// Moves `command` by the `cgroup.procs` at `entrance`, lets it use every CPU there, and gives it
+/// mounts of its own, in which it cannot change the directories `read_only`.
+pub fn set_apart(
     command: &mut Command,
+    entrance: Option<&Path>,
     read_only: &[PathBuf],
-    discarded: &[PathBuf],
 ) -> io::Result<()> {
-    let (read_only, discarded) = (c_strings(read_only)?, c_strings(discarded)?);
+    let entrance = entrance.map(|path| OpenOptions::new().write(true).open(path)).transpose()?;
+    let (read_only, mut every_cpu) = (c_strings(read_only)?, CpuSet::new());
+    (0..CpuSet::MAX_CPU).for_each(|cpu| every_cpu.set(cpu));
     // SAFETY: between fork and exec the child makes only system calls, on memory prepared before.
     unsafe {
         command.pre_exec(move || {
+            entrance.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop))?;
+            sched_setaffinity(None, &every_cpu)?;
             copy_mount_namespace()?;
             mount::mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
             for directory in &read_only {
                 mount::mount_bind_recursive(&**directory, &**directory)?;
                 mount::mount_remount(&**directory, MountFlags::BIND | MountFlags::RDONLY, c"")?;
             }
-            Ok(discarded.iter().try_for_each(|file| mount::mount_bind(c"/dev/null", &**file))?)
+            Ok(())
         });
     }
     Ok(())
