@@ -10,7 +10,6 @@ use gpuguard_core::slurm::site::{PLUGIN_FILE, Slurmd, StackLine, release_of};
 
 use crate::{installed, system};
 
-const ON_A_LOGIN_NODE: &str = "srun";
 const MAX_INCLUDE_DEPTH: usize = 8;
 
 pub fn select() -> Result<()> {
@@ -34,21 +33,21 @@ pub fn select() -> Result<()> {
         .cannot_at("create", &link)
 }
 
-/// A slurmd that is about to start records its own, once it knows its configuration.
 fn record_installation(program: &Path) -> Result<()> {
     installed::make_state_directory()?;
-    match Slurmd::running() {
-        Ok(slurmd) => return slurmd.installation.record(),
-        Err(_) if program != Path::new(ON_A_LOGIN_NODE) => return Ok(()),
-        Err(_) => {}
+    if let Ok(slurmd) = Slurmd::running() {
+        return slurmd.installation.record();
+    }
+    // A slurmd that is about to start keeps it up to date, and knows its configuration.
+    if program.is_absolute() && matches!(Installation::recorded(), Ok(Some(_))) {
+        return Ok(());
     }
     // The libraries of whoever runs this are not for every user to load.
     let variable = |name: &str| std::env::var(name).ok().filter(|_| name.starts_with("SLURM_"));
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let srun = std::env::split_paths(&path)
-        .map(|directory| directory.join(program))
-        .find(|file| file.is_absolute() && file.exists());
-    srun.map_or(Ok(()), |srun| Installation::of(&srun, variable).record())
+    let mut places = std::env::split_paths(&path).map(|directory| directory.join(program));
+    let found = places.find(|file| file.is_absolute() && file.exists());
+    found.map_or(Ok(()), |file| Installation::of(&file, variable).record())
 }
 
 pub fn for_release(release: &str) -> Result<PathBuf> {
@@ -120,5 +119,5 @@ fn slurms_program() -> PathBuf {
     let in_unit = start.split_whitespace().find_map(|word| word.strip_prefix("path="));
     let is_slurmd =
         |path: &&str| path.rsplit('/').next().is_some_and(|name| name.starts_with("slurmd"));
-    in_unit.filter(is_slurmd).unwrap_or(ON_A_LOGIN_NODE).into()
+    in_unit.filter(is_slurmd).unwrap_or("srun").into()
 }

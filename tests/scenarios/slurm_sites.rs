@@ -25,6 +25,7 @@ pub fn all() -> Vec<Scenario> {
             .on(one_core_for_slurmd)
             .only(|cell| cell.detects("rsmi"))
             .full_only(),
+        scenario!(a_strict_umask_in_slurmd_hides_nothing).full_only(),
         scenario!(a_future_node_is_not_registered_twice).on(future).full_only(),
         scenario!(a_unit_without_delegation_gets_it).only(|cell| cell.v1).full_only(),
     ]
@@ -145,6 +146,21 @@ fn learning_the_gpus_leaves_the_spool_and_the_limits_alone(node: &Node) {
     assert!(before.contains("hwloc_topo_whole.xml") || node.cell().at_least("25.05"), "{before}");
     node.root("rm /run/gpuguard/inventory.json; gpuguard strays");
     assert_eq!(node.root(look), before);
+}
+
+fn a_strict_umask_in_slurmd_hides_nothing(node: &Node) {
+    let drop_in = "/run/systemd/system/slurmd.service.d/umask.conf";
+    node.taint();
+    node.undo_later(&format!("rm {drop_in}; systemctl daemon-reload"));
+    node.root(&(write(drop_in, "[Service]\nUMask=077\n") + "rm -r /run/gpuguard /var/lib/gpuguard/slurm.json; systemctl daemon-reload; systemctl restart slurmd"));
+    let job = node.start("alice", "--gres=gpu:1").id;
+    let status = node
+        .ssh(
+            "alice",
+            &format!("gpuguard use {job}; gpuguard status; cat /var/lib/gpuguard/slurm.json"),
+        )
+        .quiet();
+    assert!(status.contains("/dev/nvidia0") && !status.contains("Warning"), "{status}");
 }
 
 fn one_core_for_slurmd(cell: Cell) -> Cluster {

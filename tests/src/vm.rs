@@ -31,6 +31,8 @@ impl Vm {
         if keep && vm.directory.exists() && vm.control("true").status == 0 {
             return vm;
         }
+        // A kept machine leaves its host key behind, and the image may be another by now.
+        let _ = std::fs::remove_dir_all(&vm.directory);
         std::fs::create_dir_all(&vm.directory).unwrap();
         let ports = free_ports::<2>();
         vm.write_ssh_config(ports);
