@@ -12,6 +12,7 @@ use crate::{installed, system};
 
 const ENFORCE: &str = "/sys/fs/selinux/enforce";
 const CONFIGURATION: &str = "/etc/selinux/config";
+const RUNTIME: &str = "/run/gpuguard";
 const SSHD: &str = "system_u:system_r:sshd_t:s0";
 /// semodule compiles the system's whole policy anew.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -80,6 +81,10 @@ pub fn unload() -> Result<()> {
     }
     let is_listed = |modules: String| modules.split_whitespace().any(|name| name == "gpuguard");
     if is_in_force() && is_enabled() || semodule(&["--list-modules"]).is_ok_and(is_listed) {
+        // No policy has a label for this place in /run, and without its type it would have none.
+        if is_enabled() && Path::new(RUNTIME).exists() {
+            system::run("chcon", &["-R", "--reference=/run", RUNTIME])?;
+        }
         semodule(&["--remove", "gpuguard"])?;
         relabel_own_files();
     }
@@ -109,7 +114,7 @@ pub fn keeps_users_from_the_helper() -> Option<String> {
 }
 
 fn relabel_own_files() {
-    relabel(&["/run/gpuguard".as_ref(), installed::STATE.as_ref()]);
+    relabel(&[RUNTIME.as_ref(), installed::STATE.as_ref()]);
 }
 
 fn semodule(arguments: &[&str]) -> Result<String> {

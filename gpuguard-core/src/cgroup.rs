@@ -137,6 +137,20 @@ impl Cgroup {
         if_present(std::fs::remove_dir(&directory)).cannot_at("remove", &directory).map(drop)
     }
 
+    /// The kernel keeps any that has a process.
+    pub fn remove_subtree(&self) {
+        self.subtree().iter().rev().for_each(|cgroup| drop(cgroup.remove()));
+    }
+
+    /// Removes the children called `PREFIX..._PID` whose process has gone.
+    pub fn remove_orphans(&self, prefix: &str) {
+        let is_orphan = |child: &&Self| {
+            let pid = child.path.to_str().and_then(|path| path.rsplit('_').next());
+            child.is_called(prefix) && pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists())
+        };
+        self.children().iter().filter(is_orphan).for_each(Self::remove_subtree);
+    }
+
     pub fn add_process(&self, pid: u32) -> Result<()> {
         self.write("cgroup.procs", &pid.to_string())
     }

@@ -57,6 +57,7 @@ fn the_readme_works_with_no_denial(node: &Node) {
     assert_ne!(node.ssh("alice", "true").status, 0);
 
     node.root("gpuguard setup --apply; gpuguard setup --undo; ! semodule -l | grep gpuguard");
+    assert_eq!(node.root("find /run/gpuguard /var/lib/gpuguard -printf '%Z %p\\n' | grep -E 'unlabeled|gpuguard_state' || true"), "");
     node.set_settings(&gpuguard_lab::example("gpuguard.toml"));
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }

@@ -176,7 +176,7 @@ fn the_gpus_are_learned_from_every_cpu(node: &Node) {
          awk '/^Cpus_allowed_list/ { print $2 }' /proc/{$(systemctl show -P MainPID slurmd),$child}/status",
     );
     assert_eq!(cpus, "0\n0-1");
-    node.root("rm /run/lab/out/driver-hangs; await_slurmd; [ -e /run/gpuguard/inventory.json ] && [ ! -e /sys/fs/cgroup/system.slice/gpuguard-report ]");
+    node.root("rm /run/lab/out/driver-hangs; await_slurmd; [ -e /run/gpuguard/inventory.json ] && ! find /sys/fs/cgroup -name 'gpuguard-report*' | grep .");
 }
 
 fn future(_: Cell) -> Cluster {

@@ -13,7 +13,7 @@ use super::options::Options;
 use super::recorder::StartingJob;
 use super::stepd::Stepd;
 use super::{discovery, ending, site};
-use crate::cgroup::Cgroup;
+
 use crate::error::{Context, Error, Result};
 use crate::fail;
 use crate::gpu::Inventory;
@@ -147,7 +147,7 @@ impl Caretaker {
                 }
             }
         }
-        remove_unused_cgroups();
+        own_devices_cgroups().remove_orphans("job_");
         let mut steps = if lacking.is_empty() { Vec::new() } else { ExternStep::all()? };
         steps.retain(|step| lacking.contains(&step.supervisor.socket));
         let pids: BTreeSet<u32> = steps.iter().map(|step| step.supervisor.pid).collect();
@@ -191,17 +191,6 @@ fn record_running(store: &Store, step: &ExternStep, retry: &mut Retry) -> Result
     };
     // Asked again, since the job may have ended while the controller took its time.
     running()?.map_or(Ok(()), |(_, cgroups)| job.publish(store, cgroups))
-}
-
-/// Those on v1 whose slurmstepd has gone. The kernel keeps any that still has a login.
-fn remove_unused_cgroups() {
-    let is_unused = |cgroup: &Cgroup| {
-        let pid = cgroup.path.to_str().and_then(|path| path.rsplit('_').next());
-        pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists())
-    };
-    for cgroup in own_devices_cgroups().children().into_iter().filter(is_unused) {
-        let _ = cgroup.remove();
-    }
 }
 
 fn log(error: Error) {

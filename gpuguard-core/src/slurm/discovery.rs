@@ -21,7 +21,7 @@ use crate::sys::child;
 /// AutoDetect can take several seconds for each GPU that the driver must wake.
 const PATIENCE: Duration = Duration::from_secs(120);
 const USUAL_SPOOL: &str = "/var/spool/slurmd";
-const OWN_CGROUP: &str = "gpuguard-report";
+const OWN_CGROUP: &str = "gpuguard-report_";
 
 pub fn ask_for_inventory(
     slurmd: &Path,
@@ -52,10 +52,7 @@ pub fn ask_for_inventory(
         .cannot("prepare slurmd -G")?;
 
     let printed = command::both_streams(report, PATIENCE);
-    cgroup
-        .filter(|cgroup| cgroup.is_called(OWN_CGROUP))
-        .iter()
-        .for_each(|cgroup| drop(cgroup.remove()));
+    cgroup.iter().filter(|cgroup| cgroup.is_called(OWN_CGROUP)).for_each(Cgroup::remove_subtree);
     // The report is slurmd's log, so this alone is read from standard error.
     let [_, log] = printed.cannot("learn the GPUs from slurmd -G")?;
     let mut inventory = gres_report::parse(&log, Device::at)?;
@@ -91,10 +88,17 @@ fn cgroup_with_every_cpu() -> Result<Option<Cgroup>> {
     if Version::of_this_node() == Version::V1 {
         return Ok(Some(Cgroup::new("cpuset", "/")).filter(|top| top.directory().exists()));
     }
-    // Beside ours, it has the same controllers and none of the limits.
-    let own = Cgroup::all_of("self")?.into_iter().find(|cgroup| cgroup.hierarchy.is_empty());
-    let beside = own.map(|own| Cgroup::new("", own.path.with_file_name(OWN_CGROUP)));
-    beside.map(|cgroup| cgroup.create().map(|()| cgroup)).transpose()
+    // Beside our unit, it has the same controllers and none of the limits.
+    let Some(own) = Cgroup::all_of("self")?.into_iter().find(|cgroup| cgroup.hierarchy.is_empty())
+    else {
+        return Ok(None);
+    };
+    let slice =
+        own.path.ancestors().find(|path| path.extension().is_some_and(|kind| kind == "slice"));
+    let slice = Cgroup::new("", slice.unwrap_or(Path::new("/")));
+    slice.remove_orphans(OWN_CGROUP);
+    let beside = slice.child(format!("{OWN_CGROUP}{}", std::process::id()));
+    beside.create().map(|()| Some(beside))
 }
 
 /// Passing `-F` on would register the child as a node.
