@@ -211,8 +211,9 @@ fn ssh_from_a_job_stays_in_that_job(node: &Node) {
 }
 
 fn no_program_comes_from_a_recorded_pid(node: &Node) {
-    let [_, newest] = node.start_all([("alice", ""); 2]).map(|job| job.id);
-    node.record(&newest);
+    let [older, newest] = [(); 2].map(|()| node.start("alice", "").id);
+    let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
+    assert_eq!(local_login(), newest);
     node.pause_slurmd();
     node.undo_later("pkill -fx 'his/sbin/sleep 7009'; rm -r /var/tmp/his");
     let marker = write("his/bin/scontrol", "#!/bin/sh\ntouch /run/lab/out/ran\n");
@@ -221,6 +222,6 @@ fn no_program_comes_from_a_recorded_pid(node: &Node) {
     node.root(&format!(
         "await 'pid=$(pgrep -fx \"his/sbin/sleep 7009\")'; sed -i -E \"s/(supervisor.:..pid.:)[0-9]+/\\1$pid/\" /run/gpuguard/jobs/1000/{newest}.json"
     ));
-    assert_ne!(node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet(), newest);
+    assert_eq!(local_login(), older);
     node.root("[ ! -e /run/lab/out/ran ]");
 }
