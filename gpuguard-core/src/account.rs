@@ -64,8 +64,9 @@ impl Exemptions {
         let groups = LazyCell::new(|| passwd::groups_of(account).unwrap_or_default());
         account.uid == Uid::ROOT
             || settings.exempt_users.iter().any(|name| account.name == name.as_str())
-            || exempt_groups(settings)
-                .any(|(gid, members)| members.contains(&account.name) || groups.contains(&gid))
+            || exempt_groups(settings).any(|(gid, members)| {
+                gid == account.gid || members.contains(&account.name) || groups.contains(&gid)
+            })
     }
 }
 
