@@ -87,7 +87,7 @@ fn from_a_node_configured_by_hand(node: &Node) {
         "rm /etc/ssh/sshd_config.d/0-lab.conf; dpkg --force-unsafe-io -i {PACKAGE} >/dev/null"
     );
     assert_eq!(
-        node.root(&format!("{unused}; dpkg-statoverride --list '*gpuguard*' || {HELPERS_MODE}")),
+        node.root(&format!("{unused}; dpkg-divert --list '*gpuguard*'; {HELPERS_MODE}*")),
         "755"
     );
 }
