@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 
-use gpuguard_core::login::selector::{MAX_BYTES as MAX_JOB_BYTES, means_outside_jobs};
+use gpuguard_login::selector::{MAX_BYTES as MAX_JOB_BYTES, means_outside_jobs};
 use lexopt::Arg::{Long, Short, Value};
 use lexopt::ValueExt;
 

@@ -20,13 +20,10 @@ pub fn is_sftp(command: &OsStr) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
-
         #[test]
         fn it_is_known_by_its_first_word(words in prop::collection::vec("[!-~]{1,8}", 0..4), gap in "[ \t]{1,2}") {
             let split = |first: &str| internal_sftp_arguments(format!("{first}{gap}{}", words.join(&gap)).as_ref());

@@ -1,36 +1,12 @@
-//! The helper's `unsafe`. It has one thread from start to end, which several of these rely on.
+//! The helper's `unsafe` once root is gone. It has one thread from start to end, which several of these rely on.
 
 use std::io;
-use std::os::fd::RawFd;
 use std::process::ExitStatus;
 
-use gpuguard_core::ids::Uid;
-
-pub fn real_uid() -> Uid {
-    Uid(rustix::process::getuid().as_raw())
-}
-
-/// Keeps the caller's variables from the C library and from NSS modules.
-pub fn clear_environment() {
-    // SAFETY: no other thread can be reading the environment.
-    unsafe { libc::clearenv() };
-}
-
-/// Call it before this program has opened anything.
-pub fn close_inherited(descriptors: impl Iterator<Item = RawFd>) {
-    for fd in descriptors {
-        // SAFETY: nothing in this program owns the descriptor.
-        unsafe { libc::close(fd) };
-    }
-}
-
-/// The soft stack limit of the parent process, if root may ask for it.
-pub fn parents_stack_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: no new limit is given, and `limit` is a valid place for the old one.
-    let status =
-        unsafe { libc::prlimit(libc::getppid(), libc::RLIMIT_STACK, std::ptr::null(), &mut limit) };
-    (status == 0).then_some(limit.rlim_cur)
+/// Names this process's lines in the log, which would otherwise carry the caller's `argv[0]`.
+pub fn name_the_log() {
+    // SAFETY: `openlog` keeps the pointer, which is to a constant.
+    unsafe { libc::openlog(c"gpuguard-adopt".as_ptr(), libc::LOG_PID, libc::LOG_AUTHPRIV) }
 }
 
 /// Runs `work` in a grandchild, which the shell will never have to wait for.

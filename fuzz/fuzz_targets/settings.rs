@@ -1,12 +1,16 @@
 //! What administrators type: gpuguard.toml, unit names and PAM options.
 #![no_main]
 
-use gpuguard_core::fence::units::Unit;
-use gpuguard_core::login::pam_options::Options;
 use gpuguard_core::settings::Settings;
+use gpuguard_guard::units::Unit;
+use gpuguard_login::pam_options::Options;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = Settings::parse(text);
     let _ = Options::parse(&text.split(' ').map(Into::into).collect::<Vec<_>>());
-    assert!(Unit::parse(text).ok().is_none_or(|unit| !unit.name().contains('/')));
+    assert!(
+        Unit::parse(text, &gpuguard_slurm::DIALECT)
+            .ok()
+            .is_none_or(|unit| !unit.name().contains('/'))
+    );
 });

@@ -3,8 +3,8 @@
 
 use gpuguard_cli::files::{access, marked, pam, sshd, unit};
 use gpuguard_core::settings::Settings;
-use gpuguard_core::slurm::options::Options;
-use gpuguard_core::slurm::site::{Keys, StackLine};
+use gpuguard_slurm::keys::{Keys, StackLine};
+use gpuguard_slurm::options::Options;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (settings, stack) = (Settings::default(), pam::lines_of("sshd".as_ref(), text));

@@ -3,17 +3,16 @@
 
 use gpuguard_core::gpu::{Gpu, Inventory};
 use gpuguard_core::ids::Idx;
-use gpuguard_core::login::selector;
-use gpuguard_core::slurm::controller::JobReport;
-use gpuguard_core::slurm::queue::QueuedJob;
-use gpuguard_core::slurm::{gres_report, hostlist, variables};
+use gpuguard_login::selector;
+use gpuguard_slurm::controller::JobReport;
+use gpuguard_slurm::{DIALECT, gres_report, hostlist, queue, variables};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = (hostlist::expand(text), hostlist::idx_set(text), gres_report::parse(text, |_| None));
 
-    let jobs: Vec<_> = text.lines().filter_map(QueuedJob::parse).collect();
+    let jobs: Vec<_> = text.lines().filter_map(queue::parse).collect();
     let _ = (
-        selector::matches(&jobs, text.lines().next_back().unwrap_or_default()),
+        selector::matches(&jobs, text.lines().next_back().unwrap_or_default(), &DIALECT),
         selector::list(&jobs),
     );
 

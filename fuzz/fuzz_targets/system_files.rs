@@ -5,9 +5,9 @@ use adopt_helper::environment::Environment;
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::gpu::driver::NvidiaCard;
 use gpuguard_core::ids::DeviceNumber;
-use gpuguard_core::login::Connection;
 use gpuguard_core::processes::Process;
-use gpuguard_core::slurm::extern_step::{ExternStep, only_bound_path};
+use gpuguard_login::Connection;
+use gpuguard_slurm::extern_step::{ExternStep, only_bound_path};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Environment::parse(bytes);
@@ -17,5 +17,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = ExternStep::at(text.as_ref().into(), 1);
     let path = only_bound_path(&format!("0: 2 0 1 1 1 42 /true\n{text}"), &["42".into()].into());
     assert!(path.is_none_or(|path| path == *"/true"));
-    assert!(!gpuguard_core::log::printable(&text).contains(char::is_control));
+    assert!(!gpuguard_core::text::printable(&text).contains(char::is_control));
 });

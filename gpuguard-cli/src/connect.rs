@@ -5,12 +5,13 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
-use gpuguard_core::login::selector::{self, Named};
-use gpuguard_core::slurm::queue::{self, QueuedJob};
-
-use crate::system;
+use gpuguard_core::record::Named;
+use gpuguard_host::scheduler::QueuedJob;
+use gpuguard_host::{output, system};
+use gpuguard_login::selector;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,18 +25,18 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let jobs = own_jobs()?;
+        let jobs = (SCHEDULER.jobs_of)(system::caller())?;
         let job = find(&jobs, &self.job)?;
         let node = node_of(job)?;
-        let address = queue::address_of(node)?;
+        let address = (SCHEDULER.address_of)(node)?;
         let stream = TcpStream::connect((address.as_str(), self.port))
             .cannot(format_args!("connect to {address}, port {}", self.port))?;
         // In PAM mode the node hears no variable, and would pick among several jobs by itself.
         if jobs.iter().any(|other| other.id != job.id && other.nodes.iter().any(|its| its == node))
         {
             let port = stream.local_addr().cannot("find the connection's port")?.port();
-            if let Err(error) = queue::announce(&job.id, node, port) {
-                system::warn(&format!(
+            if let Err(error) = (SCHEDULER.announce)(&job.id, node, port) {
+                output::warn(&format!(
                     "{node} may choose another of your jobs than {}: {error}",
                     job.id
                 ));
@@ -52,19 +53,14 @@ pub fn job_argument(typed: &str) -> std::result::Result<String, String> {
     }
 }
 
-pub fn own_jobs() -> Result<Vec<QueuedJob>> {
-    let mut jobs = QueuedJob::of_user(&system::caller().to_string())?;
-    jobs.retain(|job| !job.is_over());
-    Ok(jobs)
-}
-
 /// A running job comes before its successors in the queue, which often have its name.
 pub fn find<'a>(jobs: &'a [QueuedJob], typed: &str) -> Result<&'a QueuedJob> {
-    let (mut found, _) = selector::matches(jobs, typed);
+    let (mut found, _) = selector::matches(jobs, typed, SCHEDULER.dialect);
     if found.len() > 1 {
-        found.retain(|job| !job.is_later_part());
+        found.retain(|job| !job.is_later_part);
     }
-    let running: Vec<&QueuedJob> = found.iter().copied().filter(|job| job.is_running()).collect();
+    let running: Vec<&QueuedJob> =
+        found.iter().copied().filter(|job| job.not_running.is_none()).collect();
     match (running.as_slice(), found.first()) {
         ([job], _) | ([], Some(job)) => Ok(job),
         ([], None) => fail!(
@@ -79,14 +75,9 @@ pub fn find<'a>(jobs: &'a [QueuedJob], typed: &str) -> Result<&'a QueuedJob> {
 }
 
 pub fn node_of(job: &QueuedJob) -> Result<&str> {
-    job.first_node.as_deref().filter(|_| job.is_running()).ok_or_else(|| {
-        let reason =
-            if job.reason == "None" { String::new() } else { format!(" ({})", job.reason) };
-        Error(format!(
-            "job {} is {}{reason}, and can be reached once it runs",
-            job.label(),
-            job.state.to_lowercase()
-        ))
+    job.first_node.as_deref().filter(|_| job.not_running.is_none()).ok_or_else(|| {
+        let state = job.not_running.as_deref().unwrap_or("running");
+        Error(format!("job {} is {state}, and can be reached once it runs", job.label()))
     })
 }
 

@@ -6,14 +6,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Subcommand;
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::account::Exemptions;
 use gpuguard_core::cgroup::{Cgroup, Version};
 use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fence::{self, units::Unit};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
-
-use crate::{installed, system};
+use gpuguard_guard::fence;
+use gpuguard_guard::units::Unit;
+use gpuguard_host::{installed, output, system};
 
 pub const SERVICE: &str = "gpuguard-fence.service";
 const RUNTIME_UNITS: &str = "/run/systemd/system";
@@ -54,7 +55,7 @@ impl Command {
                 }
             }
             Self::Refresh { unit } => {
-                plan.units.push(Unit::parse(&unit)?);
+                plan.units.push(Unit::parse(&unit, SCHEDULER.dialect)?);
                 plan.raise()?;
             }
             Self::Down => return take_down().map(|()| ExitCode::SUCCESS),
@@ -116,7 +117,7 @@ impl Plan {
         };
         let mut units = Unit::built_in();
         for name in &settings.fence_units {
-            match Unit::parse(name) {
+            match Unit::parse(name, SCHEDULER.dialect) {
                 Ok(unit) => units.push(unit),
                 Err(error) => mistake = Err(error),
             }
@@ -129,7 +130,7 @@ impl Plan {
         let (settings, (sender, resolved)) = (self.settings.clone(), std::sync::mpsc::channel());
         std::thread::spawn(move || sender.send(Exemptions::resolve(&settings)));
         let exempt = resolved.recv_timeout(NAME_SERVICE_PATIENCE).unwrap_or_else(|_| {
-            tracing::error!("the name service is silent, so only root is exempt until a reload");
+            log::error!("the name service is silent, so only root is exempt until a reload");
             Exemptions::resolve(&Settings::default())
         });
         // Units start side by side at boot. A lock that cannot be had must not stop the fence.
@@ -143,7 +144,7 @@ fn status(units: &[Unit]) -> bool {
     for cgroup in fence::cgroups_of(units) {
         let is_fenced = fence::is_fenced(&cgroup);
         all_fenced &= is_fenced;
-        system::print(&format!(
+        output::print(&format!(
             "{:<7}{}\n",
             if is_fenced { "fenced" } else { "OPEN" },
             cgroup.path.display()

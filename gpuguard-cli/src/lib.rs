@@ -7,3 +7,6 @@ pub mod files {
     pub mod sshd;
     pub mod unit;
 }
+
+/// All that the commands know of the scheduler.
+pub static SCHEDULER: &gpuguard_host::scheduler::Scheduler = &gpuguard_slurm::SCHEDULER;

@@ -3,23 +3,24 @@
 mod connect;
 mod doctor;
 mod fence;
-mod installed;
-mod plugin;
+mod mode;
+mod replace;
 mod selinux;
 mod setup;
 mod ssh_config;
 mod sshd;
-mod standing;
 mod status;
 mod strays;
-mod system;
+mod use_job;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::Result;
+use gpuguard_host::output;
 
-/// Keeps each ssh login to the GPUs of its owner's Slurm job.
+/// Keeps each ssh login to the GPUs of its owner's job.
 #[derive(Parser)]
 #[command(name = "gpuguard", version)]
 struct Arguments {
@@ -32,7 +33,7 @@ enum Command {
     /// Show your jobs on this node and their GPUs; root sees everybody's
     Status(status::Arguments),
     /// Choose the job that your next logins to this node enter
-    Use(standing::Arguments),
+    Use(use_job::Arguments),
     /// Print a Host block that reaches a job on whichever node it runs
     SshConfig(ssh_config::Arguments),
     /// Connect standard input and output to sshd on a job's node, as a ProxyCommand
@@ -46,7 +47,7 @@ enum Command {
     /// Keep GPUs from ordinary users outside jobs
     #[command(subcommand)]
     Fence(fence::Command),
-    /// Put the plugin for the installed Slurm release in place; slurmd's unit runs this
+    /// Put the plugin for the scheduler's installed release in place; its unit runs this
     SelectPlugin,
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -59,13 +60,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    gpuguard_core::log::install(|level, line| {
-        if level <= tracing::Level::WARN {
-            system::warn(line);
+    gpuguard_core::logging::install(|level, line| {
+        if level <= log::Level::Warn {
+            output::warn(line);
         }
     });
     run(Arguments::parse().command).unwrap_or_else(|error| {
-        system::warn(&error.0);
+        output::warn(&error.0);
         ExitCode::FAILURE
     })
 }
@@ -80,13 +81,13 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Connect(arguments) => arguments.run()?,
         Command::Setup(arguments) => arguments.run()?,
         Command::Strays(arguments) => arguments.run()?,
-        Command::SelectPlugin => plugin::select()?,
+        Command::SelectPlugin => (SCHEDULER.select_hook)()?,
         Command::Package(hook) => hook.run()?,
         Command::Probe(arguments) => arguments.run()?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpuguard", &mut script);
-            system::print(&String::from_utf8_lossy(&script));
+            output::print(&String::from_utf8_lossy(&script));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpuguard_core::error::{Context, Result};
+use gpuguard_host::files::{Disk, Files};
+use gpuguard_host::{installed, output, system};
+use gpuguard_root::record::STORE;
 
-use crate::setup::state;
-use crate::{installed, system};
+use crate::replace::replace_file;
 
 const ENFORCE: &str = "/sys/fs/selinux/enforce";
 const CONFIGURATION: &str = "/etc/selinux/config";
-const RUNTIME: &str = "/run/gpuguard";
 const SSHD: &str = "system_u:system_r:sshd_t:s0";
 /// semodule compiles the system's whole policy anew.
 const PATIENCE: Duration = Duration::from_secs(900);
@@ -64,14 +65,15 @@ pub fn is_loaded_by_setup() -> bool {
 pub fn load() -> Result<()> {
     let (file, copy) = (installed::selinux_module(), loaded_copy());
     let policy = system::read_text(&file)?;
-    if is_in_force() && state::read(&copy)?.as_ref() == Some(&policy) {
+    if is_in_force() && Disk.exact_text(&copy)?.as_ref() == Some(&policy) {
         return Ok(());
     }
-    system::say("Loading the SELinux module, which can take a minute.");
+    output::say("Loading the SELinux module, which can take a minute.");
     semodule(&["--install", &file.to_string_lossy()])?;
     installed::make_state_directory()?;
+    replace_file(&copy, &policy, 0o644)?;
     relabel_own_files();
-    state::write(&copy, &policy, 0o644)
+    Ok(())
 }
 
 /// A module that somebody loaded by hand stays.
@@ -82,8 +84,8 @@ pub fn unload() -> Result<()> {
     let is_listed = |modules: String| modules.split_whitespace().any(|name| name == "gpuguard");
     if is_in_force() && is_enabled() || semodule(&["--list-modules"]).is_ok_and(is_listed) {
         // No policy has a label for this place in /run, and without its type it would have none.
-        if is_enabled() && Path::new(RUNTIME).exists() {
-            system::run("chcon", &["-R", "--reference=/run", RUNTIME])?;
+        if is_enabled() && Path::new(STORE).exists() {
+            system::run("chcon", &["-R", "--reference=/run", STORE])?;
         }
         semodule(&["--remove", "gpuguard"])?;
         relabel_own_files();
@@ -96,7 +98,7 @@ pub fn relabel(paths: &[&Path]) {
     if is_enabled() {
         let paths = paths.iter().filter_map(|path| path.to_str());
         let arguments: Vec<&str> = ["-R", "-i"].into_iter().chain(paths).collect();
-        system::run("restorecon", &arguments).map_or_else(|error| system::warn(&error.0), drop);
+        system::run("restorecon", &arguments).map_or_else(|error| output::warn(&error.0), drop);
     }
 }
 
@@ -114,7 +116,7 @@ pub fn keeps_users_from_the_helper() -> Option<String> {
 }
 
 fn relabel_own_files() {
-    relabel(&[RUNTIME.as_ref(), installed::STATE.as_ref()]);
+    relabel(&[STORE.as_ref(), installed::STATE.as_ref()]);
 }
 
 fn semodule(arguments: &[&str]) -> Result<String> {

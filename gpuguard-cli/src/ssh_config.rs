@@ -1,10 +1,12 @@
 //! `gpuguard ssh-config`: a Host block that follows a job from node to node.
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
-use gpuguard_core::login::selector;
+use gpuguard_host::{installed, output, system};
+use gpuguard_login::selector;
 
-use crate::{connect, installed, system};
+use crate::connect;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,7 +23,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let jobs = connect::own_jobs()?;
+        let jobs = (SCHEDULER.jobs_of)(system::caller())?;
         let job = connect::find(&jobs, &self.job)?;
         let (name, user) = (self.job.trim(), system::name_of(system::caller()));
         if !is_plain(name) {
@@ -45,7 +47,7 @@ impl Arguments {
                 UserKnownHostsFile /dev/null\n    LogLevel ERROR"
                 .into(),
         };
-        system::print(&format!(
+        output::print(&format!(
             "# Put this above any \"Host *\" in ~/.ssh/config: ssh keeps the first value that it finds.
 Host {alias}
     User {user}
@@ -60,7 +62,7 @@ Host {alias}
             variable = selector::VARIABLE,
         ));
         if let Err(not_yet) = connect::node_of(job) {
-            system::warn(&not_yet.0);
+            output::warn(&not_yet.0);
         }
         Ok(())
     }

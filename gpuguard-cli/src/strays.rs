@@ -3,22 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::error::Result;
 use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::{Device, Gpu, Inventory};
-use gpuguard_core::ids::{DeviceNumber, Idx, JobId, Uid};
+use gpuguard_core::gpu::{Device, Gpu};
+use gpuguard_core::ids::{DeviceNumber, Idx, JobId};
 use gpuguard_core::processes::Process;
 use gpuguard_core::settings::Settings;
-use gpuguard_core::slurm::controller::JobReport;
-use gpuguard_core::slurm::extern_step::{job_cgroup, node_and_job, supervisors};
-use gpuguard_core::slurm::site::{Site, Slurmd};
-use gpuguard_core::slurm::stepd::Stepd;
-use gpuguard_core::store::Store;
+use gpuguard_host::scheduler::RunningJob;
+use gpuguard_host::{output, system};
 use serde::Serialize;
 
-use crate::{fence, system};
+use crate::fence;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,19 +46,12 @@ struct Holder {
     user: String,
 }
 
-struct RunningJob {
-    id: JobId,
-    owner: Uid,
-    cgroup: Cgroup,
-    gpus: Vec<Gpu>,
-}
-
 impl Arguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
         let strays = find()?;
         if self.json {
-            return system::print_json(&Report { strays });
+            return output::print_json(&Report { strays });
         }
         let row = |stray: &Stray| {
             let holders: Vec<_> = stray
@@ -79,8 +69,8 @@ impl Arguments {
             ]
         };
         match strays.is_empty() {
-            true => system::say("No process holds a GPU that its job does not."),
-            false => system::print_table(
+            true => output::say("No process holds a GPU that its job does not."),
+            false => output::print_table(
                 "",
                 ["USER", "PID", "COMMAND", "JOB", "GPU", "INTRUDING ON"],
                 strays.iter().map(row),
@@ -91,10 +81,7 @@ impl Arguments {
 }
 
 fn find() -> Result<Vec<Stray>> {
-    let slurmd = Slurmd::running()?;
-    // A slurmd without the plugin has kept no inventory up to date.
-    let kept = Store::of_this_node().inventory()?.filter(|_| slurmd.loaded_plugin().is_some());
-    let inventory = kept.map_or_else(|| Site::of_this_node()?.ask_for_inventory(), Ok)?;
+    let inventory = (SCHEDULER.inventory)()?;
     let (filter, exempt) =
         (Filter::deny_all_gpus(&inventory), Exemptions::resolve(&Settings::load()?));
     let monitor = filter.mig_monitor();
@@ -105,13 +92,13 @@ fn find() -> Result<Vec<Stray>> {
         .map(|process| (open_devices(&process, &filter), process))
         .filter(|(devices, _)| !devices.is_empty())
         .collect();
-    let jobs = running_jobs(&slurmd, &inventory)?;
-    let users_units = gpuguard_core::fence::cgroups_of(&fence::units());
+    let jobs = (SCHEDULER.running_jobs)(&inventory)?;
+    let users_units = gpuguard_guard::fence::cgroups_of(&fence::units());
 
     let mut strays = Vec::new();
     for (devices, process) in suspects {
         let cgroups = process.cgroups();
-        let job = jobs.iter().find(|job| cgroups.iter().any(|cgroup| job.cgroup.contains(cgroup)));
+        let job = jobs.iter().find(|job| job.cgroup.holds(&cgroups));
         // Monitors such as DCGM hold every GPU by right.
         let runs_users_code = cgroups
             .iter()
@@ -152,41 +139,4 @@ fn open_devices(process: &Process, filter: &Filter) -> BTreeMap<DeviceNumber, Pa
     let descriptors =
         std::fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
     descriptors.filter_map(device).filter(|&(number, _)| filter.denies(number)).collect()
-}
-
-/// A job's GPUs come from its record, else from the controller.
-fn running_jobs(slurmd: &Slurmd, inventory: &Inventory) -> Result<Vec<RunningJob>> {
-    let mut jobs: Vec<RunningJob> = Vec::new();
-    for step in supervisors()? {
-        let Some((node, id)) =
-            node_and_job(&step.socket).filter(|(_, id)| jobs.iter().all(|job| job.id != *id))
-        else {
-            continue;
-        };
-        let Ok(Some((owner, cgroups))) =
-            Stepd::describe_if_running(&step, Settings::default().stepd_timeout())
-        else {
-            continue;
-        };
-        let untracked = "Slurm does not track jobs in cgroups: set ProctrackType=proctrack/cgroup";
-        let cgroup = job_cgroup(&cgroups).ok_or(Error(untracked.into()))?;
-        let record = Store::of_this_node()
-            .job(owner, &id)
-            .ok()
-            .flatten()
-            .filter(|job| job.shortfall.is_none());
-        let gpus = match record {
-            Some(record) => record.gpus,
-            None => {
-                let held = JobReport::fetch_with(&id, |job| {
-                    slurmd.scontrol(&["--details", "show", "job", job])
-                })
-                .and_then(|report| report.gpus_on(&node, inventory))
-                .cannot(format_args!("learn the GPUs of job {id}"))?;
-                inventory.gpus.iter().filter(|gpu| held.gpus.contains(&gpu.idx)).cloned().collect()
-            }
-        };
-        jobs.push(RunningJob { id, owner, cgroup, gpus });
-    }
-    Ok(jobs)
 }

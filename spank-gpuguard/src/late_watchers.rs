@@ -3,7 +3,8 @@
 //! A thread looks at each adopted process once a second, and reports its end to the profiling
 //! interface. Until 24.11.6 and 25.05.1 the step shuts that interface down without waiting for
 //! those threads, and a late report calls a null pointer. Starting the interface again covers the
-//! rest of the step's life, which under `RunInJob` includes the epilog.
+//! rest of the step's life, which under `RunInJob` includes the epilog. No public call does
+//! that, and without it a login can crash its job's slurmstepd.
 
 use std::ffi::{c_int, c_void};
 use std::ops::RangeInclusive;

@@ -1,4 +1,4 @@
-//! The SPANK plugin: it hands Slurm's hooks to the core's recorder.
+//! The SPANK plugin: it hands Slurm's hooks to the recorder.
 //!
 //! Every hook succeeds, whatever happens inside it, so that gpuguard can neither fail a job nor
 //! drain a node, even from a `required` line. A job that could not be recorded admits no login.
@@ -6,24 +6,24 @@
 // The entry points and the `Plugin` trait are unsafe by their nature.
 #![allow(unsafe_code)]
 
+mod caretaker;
+mod harmless;
+mod job_start;
 mod late_watchers;
-mod publisher;
+mod recorder;
 mod slurmd;
 
 use std::error::Error;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::slurm::extern_step;
-use gpuguard_core::slurm::recorder::{self, StepClaims};
-use gpuguard_core::slurm::{ending, variables};
 use gpuguard_core::store::Store;
+use gpuguard_slurm::recording::StepClaims;
+use gpuguard_slurm::{extern_step, variables};
+use log::Level;
 use slurm_spank::{Context, LogLevel, Plugin, SPANK_PLUGIN, SpankHandle, spank_log};
-use tracing::Level;
 
-use publisher::Publisher;
-
-type Outcome = Result<(), Box<dyn Error>>;
+use harmless::{Outcome, harmless};
+use job_start::JobStart;
 
 const SLURM_VERSION: u32 = match u32::from_str_radix(env!("GPUGUARD_SLURM_VERSION"), 10) {
     Ok(version) => version,
@@ -35,14 +35,14 @@ SPANK_PLUGIN!(b"gpuguard", SLURM_VERSION, Recorder);
 #[derive(Default)]
 struct Recorder {
     /// Carried from the extern step's `init` to its `task_post_fork`.
-    publisher: Option<Publisher>,
+    start: Option<JobStart>,
 }
 
 // SAFETY: the trait asks that hooks be called only by Slurm, which the macro above arranges.
 unsafe impl Plugin for Recorder {
     fn setup(&mut self, _: &mut SpankHandle) -> Outcome {
-        gpuguard_core::log::install(to_slurm_log);
-        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+        gpuguard_core::logging::install(to_slurm_log);
+        std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
         Ok(())
     }
 
@@ -51,7 +51,7 @@ unsafe impl Plugin for Recorder {
             Context::Slurmd => start_in_slurmd(store, spank),
             Context::Remote if spank.job_stepid()? == extern_step::STEP_ID => {
                 let (owner, job) = job_of(spank)?;
-                self.publisher = Some(Publisher::prepare(store, owner, job, spank.job_nnodes()?)?);
+                self.start = Some(JobStart::prepare(store, owner, job, spank.job_nnodes()?)?);
                 Ok(())
             }
             Context::Remote => {
@@ -74,14 +74,12 @@ unsafe impl Plugin for Recorder {
     fn job_prolog(&mut self, spank: &mut SpankHandle) -> Outcome {
         harmless(|store| {
             let (owner, job) = job_of(spank)?;
-            Ok(recorder::prolog_ran(store, owner, &job, |name| {
-                std::env::var(name).unwrap_or_default()
-            })?)
+            Ok(recorder::prolog_ran(store, owner, &job)?)
         })
     }
 
     fn task_post_fork(&mut self, _: &mut SpankHandle) -> Outcome {
-        harmless(|_| self.publisher.take().map_or(Ok(()), Publisher::publish))
+        harmless(|_| self.start.take().map_or(Ok(()), JobStart::publish))
     }
 
     fn exit(&mut self, spank: &mut SpankHandle) -> Outcome {
@@ -91,7 +89,7 @@ unsafe impl Plugin for Recorder {
                 match spank.job_stepid()? {
                     extern_step::STEP_ID => {
                         late_watchers::let_them_report(SLURM_VERSION);
-                        ending::job_ended(store, owner, &job, None)?;
+                        recorder::job_ended(store, owner, &job, None)?;
                     }
                     step => recorder::step_ended(store, owner, &job, step)?,
                 }
@@ -104,16 +102,14 @@ unsafe impl Plugin for Recorder {
         harmless(|store| {
             let (owner, job) = job_of(spank)?;
             let unique_id = std::env::var("SLURM_JOB_SLUID").ok();
-            Ok(ending::job_ended(store, owner, &job, unique_id.as_deref())?)
+            Ok(recorder::job_ended(store, owner, &job, unique_id.as_deref())?)
         })
     }
 }
 
 fn start_in_slurmd(store: &Store, spank: &SpankHandle) -> Outcome {
     if let Some(argument) = spank.plugin_argv()?.first() {
-        tracing::error!(
-            "the plugin takes no arguments, and ignores {argument:?}; see gpuguard.toml"
-        );
+        log::error!("the plugin takes no arguments, and ignores {argument:?}; see gpuguard.toml");
     }
     slurmd::start(store, SLURM_VERSION)
 }
@@ -122,20 +118,11 @@ fn job_of(spank: &SpankHandle) -> Result<(Uid, JobId), Box<dyn Error>> {
     Ok((Uid(spank.job_uid()?), spank.job_id()?.into()))
 }
 
-/// Logs a failure or a panic, and reports success. A panic that reached slurm-spank would poison
-/// its locks, and every later hook of that process would fail.
-fn harmless(work: impl FnOnce(&Store) -> Outcome) -> Outcome {
-    if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| work(&Store::of_this_node()))) {
-        tracing::error!("{error}");
-    }
-    Ok(())
-}
-
 fn to_slurm_log(level: Level, line: &str) {
     let (level, prefix) = match level {
-        Level::ERROR => (LogLevel::Error, ""),
-        Level::WARN => (LogLevel::Info, "warning: "),
-        Level::INFO => (LogLevel::Verbose, ""),
+        Level::Error => (LogLevel::Error, ""),
+        Level::Warn => (LogLevel::Info, "warning: "),
+        Level::Info => (LogLevel::Verbose, ""),
         _ => (LogLevel::Debug, ""),
     };
     spank_log(level, &format!("gpuguard: {prefix}{line}"));

@@ -8,12 +8,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use gpuguard_core::slurm::caretaker::Caretaker;
-use gpuguard_core::slurm::options::Options;
 use gpuguard_core::store::Store;
 use gpuguard_core::sys::thread;
+use gpuguard_slurm::options::Options;
 
-use crate::{Outcome, harmless};
+use crate::caretaker::Caretaker;
+use crate::harmless::{Outcome, harmless};
 
 const FIRST_THAT_RESTARTS: u32 = 23 << 16 | 11 << 8;
 const FIRST_THAT_DETACHES_BEFORE_INIT: u32 = 24 << 16 | 11 << 8;
@@ -88,7 +88,8 @@ fn watch_for_reloads() -> Outcome {
     Ok(())
 }
 
-/// Each job starts with a fork, so none can start on an outdated inventory.
+/// Each job starts with a fork, so none can start on an outdated inventory. No hook comes between
+/// a reload and the next job, and looking each second would leave that second open.
 extern "C" fn before_fork() {
     if std::process::id() == SLURMD_PID.load(SeqCst) && loaded_at() != Some(CARED_FOR.load(SeqCst))
     {

@@ -1,6 +1,6 @@
 //! The right job, where a user has several on the node.
 
-use gpuguard_lab::{Cluster, Job, Mode, Node, Output, write};
+use gpuguard_lab::{Cluster, Job, Mode, Node, Output, gpus, slurm_job, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -30,8 +30,8 @@ pub const WHERE: &str = "echo ${SLURM_JOB_ID-outside} $(gpus) cuda=$CUDA_VISIBLE
 
 /// train holds IDX 0 to 2, and its steps 0 and 1 one each. eval is newer, with IDX 3.
 pub fn start_train_and_eval(node: &Node) -> [Job; 2] {
-    let train = node.start("alice", "--gres=gpu:3 -n2 -t 30 -J train.sh");
-    let eval = node.start("alice", "--gres=gpu:1 -J eval");
+    let train = node.start("alice", slurm_job("--gres=gpu:3 -n2 -t 30 -J train.sh"));
+    let eval = node.start("alice", gpus(1).named("eval"));
     let step = |number: u8| {
         format!(
             "as alice srun --jobid {0} --exact --mem=20 -n1 --gres=gpu:1 sleep 3000 &>/dev/null &
@@ -49,7 +49,7 @@ fn naming(node: &Node, job: &str) -> Output {
 
 fn a_login_can_name_its_job(node: &Node) {
     let [Job { id: train, .. }, eval] = start_train_and_eval(node);
-    let bob = node.start("bob", "--gres=gpu:1 -J secret");
+    let bob = node.start("bob", gpus(1).named("secret"));
     let array = node.user("alice", "sbatch --parsable -J sweep -a 3-4 --gres=gpu:1 -o /run/lab/out/task%a --wrap 'echo $SLURM_JOB_ID $SLURM_JOB_GPUS; sleep 3000'").ok();
     let task = node.root(
         "await '[ -s /run/lab/out/task3 ] && [ -s /run/lab/out/task4 ]'; cat /run/lab/out/task3",
@@ -96,13 +96,13 @@ fn a_standing_choice_ends_with_its_job(node: &Node) {
     node.user("alice", "gpuguard use nothing").refused("is not one of your jobs");
 
     // Her choice is hers alone to set, holds no data, and cannot name another's job.
-    node.start("bob", "--gres=gpu:1 -J his");
+    node.start("bob", gpus(1).named("his"));
     node.user("bob", "gpuguard use his && ! touch /run/gpuguard/jobs/1000/.choice").ok();
     node.user("alice", "cd /run/gpuguard/jobs/1000; chmod 600 .choice; ! echo data >.choice").ok();
     node.root("cd /run/gpuguard/jobs; touch -r 1001/.choice 1000/.choice");
     assert_eq!(login(), newest);
 
-    let third = node.allocate("alice", "");
+    let third = node.allocate("alice", gpus(0));
     node.record(&third);
     node.user("alice", &format!("gpuguard use {third}")).ok();
     assert_eq!(login(), format!("{third} none cuda="));
@@ -115,14 +115,14 @@ fn one_line_tells_of_a_choice_and_of_servers(node: &Node) {
         let seen = Output::of(node.client("ssh").args(["-tt", "alice@node"]), b"exit\n").ok();
         seen.lines().filter(|line| line.contains("gpuguard:")).collect::<Vec<_>>().join("\n")
     };
-    let first = node.start("alice", "--gres=gpu:1").id;
+    let first = node.start("alice", gpus(1)).id;
     assert_eq!(told(), "");
     let servers = "tmux new -d; mkdir -p .vscode-server; cp /bin/sleep .vscode-server/node
         setsid .vscode-server/node 3000 &>/dev/null </dev/null &";
     node.undo_later("rm -rf /home/alice/.vscode-server");
     node.ssh("alice", servers).quiet();
 
-    let second = node.start("alice", "--gres=gpu:2 -J $'new\\e[2J'").id;
+    let second = node.start("alice", gpus(2).named("new\x1b[2J")).id;
     let how = match node.mode() {
         Mode::Pam => "run `gpuguard use JOB` and log in again",
         _ => "log in with `ssh -o SetEnv=GPUGUARD_JOB=JOB`",
@@ -165,7 +165,7 @@ fn a_login_waits_for_a_job_that_is_starting(node: &Node) {
 fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
     let hanging = "#!/bin/sh\n[ $1 = callerid ] || exit 1\n(echo $(id -un) $(ls /proc/self/fd) >>/run/lab/out/asked) &\nexec sleep 3000\n";
     let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
-    let first = node.start("alice", "").id;
+    let first = node.start("alice", gpus(0)).id;
     node.edit(
         &node.slurms("scontrol"),
         &format!("rm $file; {}chmod +x $file", write("$file", hanging)),
@@ -173,7 +173,7 @@ fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
     assert_eq!(local_login(), first);
 
     // Jobs that are on this node alone cannot have made a connection from another machine.
-    let second = node.start("alice", "").id;
+    let second = node.start("alice", gpus(0)).id;
     assert_eq!(node.ssh("alice", "printenv SLURM_JOB_ID").quiet(), second);
     node.root("[ ! -e /run/lab/out/asked ]");
     assert_eq!(local_login(), second);
@@ -186,10 +186,12 @@ fn the_caller_is_asked_for_as_the_user_and_not_waited_on(node: &Node) {
 
 fn ssh_from_a_job_stays_in_that_job(node: &Node) {
     let peer = node.peer.as_deref().unwrap();
-    let wide = node.start("alice", "-N2 --gres=gpu:big:1").id;
-    let parts = node.start("alice", "-w gpu01 --gres=gpu:small:1 : -w gpu02 --gres=gpu:small:1").id;
+    let wide = node.start("alice", slurm_job("-N2 --gres=gpu:big:1")).id;
+    let parts = node
+        .start("alice", slurm_job("-w gpu01 --gres=gpu:small:1 : -w gpu02 --gres=gpu:small:1"))
+        .id;
     let second_part = (parts.parse::<u32>().unwrap() + 1).to_string();
-    let newest = node.allocate("alice", "-w gpu02 --gres=gpu:big:1");
+    let newest = node.allocate("alice", slurm_job("-w gpu02 --gres=gpu:big:1"));
     peer.record(&newest);
     assert_eq!(peer.record(&second_part)["member"], format!("{parts}+1"));
     assert_eq!(naming(peer, &format!("{parts}+1")).quiet(), format!("{second_part} 0 cuda=0"));
@@ -211,7 +213,7 @@ fn ssh_from_a_job_stays_in_that_job(node: &Node) {
 }
 
 fn no_program_comes_from_a_recorded_pid(node: &Node) {
-    let [older, newest] = [(); 2].map(|()| node.start("alice", "").id);
+    let [older, newest] = [(); 2].map(|()| node.start("alice", gpus(0)).id);
     let local_login = || node.user("alice", "ssh -n localhost printenv SLURM_JOB_ID").quiet();
     assert_eq!(local_login(), newest);
     node.pause_slurmd();

@@ -30,7 +30,7 @@ fn more_layouts(node: &Node) {
 struct Layout {
     cluster: Cluster,
     listed: Vec<u32>,
-    requests: Vec<String>,
+    requests: Vec<u32>,
 }
 
 fn random_layout(seed: u64) -> Layout {
@@ -84,7 +84,7 @@ fn random_layout(seed: u64) -> Layout {
             total -= types.len() as u32;
         } else {
             let count = random.u32(total.min(1)..=total.min(3));
-            requests.push(if count == 0 { String::new() } else { format!("--gres=gpu:{count}") });
+            requests.push(count);
             total -= count;
         }
     }
@@ -94,8 +94,8 @@ fn random_layout(seed: u64) -> Layout {
 fn compare(node: &Node, seed: u64) {
     let Layout { cluster, listed, requests } = random_layout(seed);
     let context = format!("seed {seed}: Gres={}\n{}{requests:?}", cluster.gres, cluster.gres_conf);
-    let jobs: Vec<(&str, &str)> =
-        USERS.into_iter().zip(requests.iter().map(String::as_str)).collect();
+    let jobs: Vec<_> =
+        USERS.into_iter().zip(requests.into_iter().map(gpuguard_lab::gpus)).collect();
     let slurms_idx = || node.root("scontrol -d show job | grep -E '^ +Nodes=' | grep -o 'GRES=.*'");
 
     node.set_cluster(&cluster);

@@ -1,6 +1,6 @@
 //! Each thing that doctor checks is broken in turn, and doctor must name it.
 
-use gpuguard_lab::{Mode, Node, Output, PENALTY_EXEMPTIONS, write};
+use gpuguard_lab::{Mode, Node, Output, PENALTY_EXEMPTIONS, gpus, write};
 use serde_json::{Value, json};
 
 use crate::login::start_bob_and_alice;
@@ -180,7 +180,7 @@ fn it_names_faults_of_the_settings(node: &Node) {
         "problem pam: can jump over our account line",
     );
 
-    node.start("alice", "");
+    node.start("alice", gpus(0));
     node.edit(file, "sed -i '2i # Zo\\xeb' $file");
     let cause = "gpuguard.toml: line 2 is in another encoding; save the file as UTF-8";
     node.ssh("alice", "true").refused(cause);
@@ -196,7 +196,7 @@ fn it_names_a_systemd_that_moves_sessions(node: &Node) {
 
 /// The helper takes the name of the link that started it, and has root's real uid while it waits.
 fn a_process_called_slurmd_is_not_believed(node: &Node) {
-    let job = node.start("alice", "").id;
+    let job = node.start("alice", gpus(0)).id;
     let stepd = node.record(&job)["supervisor"]["pid"].to_string();
     node.set_settings("exempt_groups = ['gpuadmin']\nstepd_timeout_seconds = 60");
     node.undo_later(&format!("kill -CONT {stepd}"));
@@ -291,7 +291,7 @@ fn it_names_faults_of_pam(node: &Node) {
 
 fn it_names_faults_of_slurm(node: &Node) {
     node.taint();
-    let job = node.start("alice", "--gres=gpu:1").id;
+    let job = node.start("alice", gpus(1)).id;
     node.root("gpuguard doctor");
     assert_names_edit(
         node,

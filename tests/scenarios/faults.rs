@@ -1,7 +1,7 @@
 //! When things break: a confined shell or a clear refusal, no harm to jobs, and root gets in.
 //! After every scenario the runner also checks that no node is drained.
 
-use gpuguard_lab::{Cluster, Job, Node};
+use gpuguard_lab::{Cluster, Job, Node, gpus};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -44,8 +44,8 @@ fn a_frozen_stepd(node: &Node) {
 }
 
 fn a_killed_stepd(node: &Node) {
-    let older = node.start("alice", "--gres=gpu:1");
-    let newer = node.start("alice", "--gres=gpu:2");
+    let older = node.start("alice", gpus(1));
+    let newer = node.start("alice", gpus(2));
     let kill = |job: &Job| {
         node.root(&format!("kill -KILL {0}; await '[ ! -e /proc/{0}/exe ]'", stepd_of(node, job)))
     };
@@ -67,7 +67,7 @@ pub const FILL_RUN: &str = "mount -o remount,size=$(($(df --output=used /run | t
 pub const EMPTY_RUN: &str = "rm -f /run/filler; mount -o remount,size=300M /run";
 
 fn a_full_run(node: &Node) {
-    let earlier = node.start("bob", "--gres=gpu:1");
+    let earlier = node.start("bob", gpus(1));
     node.undo_later(EMPTY_RUN);
     node.root(FILL_RUN);
     let id = node
@@ -87,7 +87,7 @@ fn a_full_run(node: &Node) {
 }
 
 fn a_truncated_record_or_a_later_format(node: &Node) {
-    let job = node.start("alice", "--gres=gpu:1");
+    let job = node.start("alice", gpus(1));
     let record = format!("/run/gpuguard/jobs/1000/{}.json", job.id);
     node.pause_slurmd();
     for (damage, cause) in [
@@ -140,7 +140,7 @@ fn a_failed_move_or_a_missing_filter(node: &Node) {
 }
 
 fn a_suspended_job_and_a_stopped_slurmd(node: &Node) {
-    let job = node.start("alice", "--gres=gpu:1");
+    let job = node.start("alice", gpus(1));
     let is_frozen = "grep -qsxE '1|FROZEN' /dev/null $(find /sys/fs/cgroup -path '*step_extern*' \\( -name cgroup.freeze -o -name freezer.state \\))";
     node.root(&format!("scontrol suspend {}", job.id));
     node.wait_for(is_frozen);
@@ -155,7 +155,7 @@ fn a_suspended_job_and_a_stopped_slurmd(node: &Node) {
 }
 
 fn a_login_during_the_epilog(node: &Node) {
-    let job = node.start("alice", "--gres=gpu:1");
+    let job = node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
     node.undo_later("rm -f /run/lab/out/hold");
     node.root(&format!(

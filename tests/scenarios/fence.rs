@@ -1,6 +1,6 @@
 //! Outside jobs, ordinary users open no GPU.
 
-use gpuguard_lab::{Mode, Node, write};
+use gpuguard_lab::{Mode, Node, gpus, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -84,12 +84,12 @@ fn system_service_sees_all(node: &Node) {
 
 /// Alice's job has no GPU, so whatever she reaches is not hers, wherever her code ends up.
 fn every_route_is_closed_through_reloads_and_restarts(node: &Node) {
-    node.start("alice", "");
+    node.start("alice", gpus(0));
     node.root("systemctl daemon-reload; systemctl restart ssh cron atd; systemctl daemon-reexec");
     assert_routes(node, "alice", "none");
     assert_routes(node, if node.mode() == Mode::Pam { "root" } else { "admin" }, ALL);
     system_service_sees_all(node);
-    assert_eq!(node.start("bob", "--gres=gpu:2").batch_gpus, "0,1");
+    assert_eq!(node.start("bob", gpus(2)).batch_gpus, "0,1");
 
     // A reload must not take a login out of its job, nor an administrator's into the fence.
     let wait_then_look =
@@ -107,7 +107,7 @@ fn it_is_up_after_a_reboot(node: &Node) {
     node.reboot();
     assert_eq!(node.root("await '[ -s /run/lab/out/early ]'; cat /run/lab/out/early"), "none");
     node.root("systemctl start slurmctld slurmd; await '[ $(sinfo -h -p gpu -o %t) = idle ]'");
-    let [_, bob] = node.start_all([("alice", ""), ("bob", "--gres=gpu:2")]);
+    let [_, bob] = node.start_all([("alice", gpus(0)), ("bob", gpus(2))]);
     assert_routes(node, "alice", "none");
     assert_eq!([bob.batch_gpus, node.view("bob")], ["0,1", "0,1 cuda=0,1"]);
     system_service_sees_all(node);
@@ -156,7 +156,7 @@ fn a_user_with_no_job_can_be_admitted(node: &Node) {
     node.ssh("carol", "gpus").refused("you have no running job");
     node.set_settings("no_job = 'admit'");
     assert_eq!(node.view("carol"), "none cuda=");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
 
     node.root("gpuguard fence down");

@@ -1,6 +1,6 @@
 //! A failure that passes needs nobody to restart slurmd, and no failure holds up slurmd or a job.
 
-use gpuguard_lab::{Cluster, Node};
+use gpuguard_lab::{Cluster, Node, gpus, slurm_job};
 
 use crate::layouts::{amd, two_types};
 use crate::runner::Scenario;
@@ -28,7 +28,7 @@ pub fn all() -> Vec<Scenario> {
 fn a_jobs_end_needs_neither_its_record_nor_its_stepd(node: &Node) {
     node.undo_later("scancel -p gpu; await no_jobs; remove_job_cgroups");
     let filters = node.root("job_filters");
-    let job = node.start("alice", "--gres=gpu:2").id;
+    let job = node.start("alice", gpus(2)).id;
     node.ssh("alice", "setsid sleep 7006 &>/dev/null </dev/null &").ok();
     let stepd = &node.record(&job)["supervisor"]["pid"];
     node.root(&format!(
@@ -51,7 +51,7 @@ fn a_reconfigure_while_run_is_full(node: &Node) {
         "{}; await '[ -e /run/gpuguard/inventory.json ]'",
         crate::faults::EMPTY_RUN
     ));
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
 }
 
@@ -59,7 +59,7 @@ fn a_reconfigure_while_run_is_full(node: &Node) {
 fn a_slow_driver_holds_up_neither_slurmd_nor_a_job(node: &Node) {
     node.undo_later("rm -f /run/lab/out/driver-hangs; await_slurmd");
     node.root("touch /run/lab/out/driver-hangs; systemctl restart slurmd");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     let before = node.ssh("alice", "gpus");
     assert!(before.stderr.contains("because slurmd did not report"), "{before:?}");
     node.root(
@@ -78,7 +78,7 @@ fn a_second_try_does_not_read_an_edit(node: &Node) {
          await 'grep -q \"have changed since slurmd loaded\" /var/log/slurm/slurmd.log'; [ ! -e /run/gpuguard/inventory.json ]
          sed -i /renderD128/d /etc/slurm/gres.conf; await '[ -e /run/gpuguard/inventory.json ]'",
     );
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.ssh("alice", "gpus").quiet(), "card1,renderD129");
 }
 
@@ -86,7 +86,7 @@ fn a_controller_that_was_silent_is_asked_again(node: &Node) {
     let scontrol = node.slurms("scontrol");
     node.undo_later(&format!("chmod +x {scontrol}"));
     node.root(&format!("chmod -x {scontrol}"));
-    let job = node.start("bob", "--gres=gpu:big:1,gpu:small:1");
+    let job = node.start("bob", slurm_job("--gres=gpu:big:1,gpu:small:1"));
     let login = node.ssh("bob", "gpus");
     assert!(
         login.stderr.lines().count() == 1
@@ -139,7 +139,7 @@ fn detaching(_: gpuguard_lab::Cell) -> Cluster {
 fn a_slurmd_that_detaches_is_cared_for_too(node: &Node) {
     node.taint();
     node.undo_later("rm /run/systemd/system/slurmd.service.d/zz-lab.conf; systemctl daemon-reload");
-    let job = node.start("alice", "--gres=gpu:1").id;
+    let job = node.start("alice", gpus(1)).id;
     node.record(&job);
     node.root(&format!("! grep -az -- -D /proc/$(systemctl show -P MainPID slurmd)/cmdline && rm /run/gpuguard/jobs/1000/{job}.json"));
     node.record(&job);

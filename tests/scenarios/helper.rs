@@ -1,6 +1,6 @@
 //! The setuid helper, run by hand by an ordinary user, gives nothing away.
 
-use gpuguard_lab::{Job, Node, quote};
+use gpuguard_lab::{Job, Node, gpus, quote};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -60,20 +60,20 @@ fn a_stopped_helper_holds_nothing_up(node: &Node) {
     let [_, job] = start_bob_and_alice(node);
     let stepd = node.record(&job.id)["supervisor"]["pid"].to_string();
     node.set_settings("stepd_timeout_seconds = 60");
-    // A frozen stepd holds the helper half way, where its caller tries to stop it.
+    // A frozen stepd holds the helper half way, with a socket to its child and one to the stepd.
     node.undo_later(&format!("kill -CONT {stepd} 2>/dev/null || true"));
     node.root(&format!(
         "kill -STOP {stepd}; as alice gpuguard-adopt --job {} gpus &>/run/lab/out/result </dev/null &
-         await 'pgrep -U root -x gpuguard-adopt && ls -l /proc/$(pgrep -x gpuguard-adopt)/fd | grep -q socket'",
+         await '[ $(ls -l /proc/$(pgrep -U root -x gpuguard-adopt)/fd | grep -c socket) = 2 ]'",
         job.id
     ));
-    assert!(
-        node.user("alice", "kill -STOP $(pgrep -x gpuguard-adopt)")
-            .stderr
-            .contains("not permitted")
-    );
+    let stop = |whose: &str| {
+        node.user("alice", &format!("kill -STOP $(pgrep -U {whose} -x gpuguard-adopt)"))
+    };
+    assert!(stop("root").stderr.contains("not permitted"));
+    stop("alice").ok();
 
-    // A terminal's Ctrl-Z could still stop it. The job must end all the same, and the helper fail.
+    // A terminal's Ctrl-Z could still stop both. The job must end all the same, and the helper fail.
     node.root(&format!("pkill -STOP -x gpuguard-adopt; kill -CONT {stepd}"));
     assert_eq!(node.view("alice"), "5,6,7 cuda=0,1,2");
     node.end_jobs();
@@ -83,7 +83,7 @@ fn a_stopped_helper_holds_nothing_up(node: &Node) {
 
 /// Slurm could not end a task that had left, and would drain the node.
 fn a_process_of_a_step_stays_in_it(node: &Node) {
-    let [first, second] = node.start_all([("alice", "--gres=gpu:1"); 2]).map(|job| job.id);
+    let [first, second] = node.start_all([("alice", gpus(1)); 2]).map(|job| job.id);
     let enter = format!("gpuguard-adopt --job {second} gpus");
     for task in [enter.clone(), format!("sh -c '{enter}; exit $?'")] {
         node.user("alice", &format!("srun --jobid {first} --overlap {task}"))
@@ -124,7 +124,7 @@ fn links_and_wrong_owners_are_refused(node: &Node) {
 
 fn a_job_name_stays_text(node: &Node) {
     let name = "a\"b\n\x1b[2Jgpuguard: forged $(touch /run/lab/out/ran) %s%n";
-    let job = node.start("alice", &format!("--gres=gpu:1 -J {}", quote(name)));
+    let job = node.start("alice", gpus(1).named(name));
     assert_eq!(node.record(&job.id)["name"], name);
     assert!(!node.ssh("alice", "env").quiet().contains('\x1b'));
 

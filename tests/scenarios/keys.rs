@@ -1,6 +1,6 @@
 //! Restricted keys stay restricted.
 
-use gpuguard_lab::{Mode, Node, Output};
+use gpuguard_lab::{Mode, Node, Output, gpus};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -27,7 +27,7 @@ fn login_with_new_key<'a>(node: &'a Node, setup: &str) -> impl Fn(&str) -> Outpu
 }
 
 fn a_keys_command_and_a_certificates_hold(node: &Node) {
-    node.start("alice", "--gres=gpu:2");
+    node.start("alice", gpus(2));
     node.edit("/home/alice/.ssh/authorized_keys", "true");
     let options = r#"no-pty,Command="echo \"key $(gpus)\" $SSH_ORIGINAL_COMMAND""#;
     let login = login_with_new_key(
@@ -54,7 +54,7 @@ fn a_keys_command_and_a_certificates_hold(node: &Node) {
 
 /// In PAM mode sshd itself decides, which shows that the expectations are its own.
 fn a_key_can_forbid_the_users_rc_file(node: &Node) {
-    node.start("alice", "");
+    node.start("alice", gpus(0));
     node.edit("/home/alice/.ssh/rc", "echo 'echo rc' >$file");
     node.edit("/home/alice/.ssh/authorized_keys", "true");
     let authority = "ssh-keygen -q -t ed25519 -N '' -f key-ca; echo cert-authority $(<key-ca.pub) >>/home/alice/.ssh/authorized_keys";
@@ -72,7 +72,7 @@ fn a_key_can_forbid_the_users_rc_file(node: &Node) {
 }
 
 fn a_full_tmp_refuses_instead_of_unrestricting(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.set_sshd("AcceptEnv *\n");
     assert_eq!(node.ssh("alice", "echo password >/run/lab/out/auth; gpus").quiet(), "0");
     node.undo_later("umount /tmp");
@@ -84,7 +84,7 @@ fn a_full_tmp_refuses_instead_of_unrestricting(node: &Node) {
 }
 
 fn keys_from_elsewhere_point_to_pam_mode(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.set_sshd(
         "AuthorizedKeysCommand /usr/bin/cat /run/lab/out/key.pub\nAuthorizedKeysCommandUser root\n",
     );

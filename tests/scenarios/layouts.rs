@@ -1,7 +1,7 @@
 //! The right GPU on every kind of node. Slurm's own verdict on the batch script is the reference
 //! wherever it confines devices; the expected files are spelled out for the rest.
 
-use gpuguard_lab::{Cell, Cluster, Node, quote};
+use gpuguard_lab::{Cell, Cluster, Node, gpus, quote, slurm_job};
 use serde_json::json;
 
 use crate::runner::Scenario;
@@ -49,8 +49,9 @@ fn cluster(gres: &str, gres_conf: &str, machine: &str) -> Cluster {
 /// Starts the jobs, each of another user, and compares each login with `expected`.
 #[track_caller]
 fn check(node: &Node, jobs: &[(&str, &str, &str)]) -> Vec<String> {
-    let started = node
-        .start_many(&jobs.iter().map(|&(user, options, _)| (user, options)).collect::<Vec<_>>());
+    let started = node.start_many(
+        &jobs.iter().map(|&(user, options, _)| (user, slurm_job(options))).collect::<Vec<_>>(),
+    );
     for (&(user, options, expected), job) in jobs.iter().zip(&started) {
         assert_eq!(node.view(user), expected, "{user} {options}");
         let mut files =
@@ -178,7 +179,7 @@ fn a_job_with_two_types_gets_both(node: &Node) {
 
 fn a_forged_name_adds_no_gpu(node: &Node) {
     let name = quote("x\n     Nodes=gpu01 CPU_IDs=0 Mem=1 GRES=gpu:big:8(IDX:0-7)");
-    node.start("alice", &format!("--gres=gpu:big:1,gpu:small:1 -J {name}"));
+    node.start("alice", slurm_job(&format!("--gres=gpu:big:1,gpu:small:1 -J {name}")));
     assert_eq!(node.ssh("alice", "gpus").ok(), "0,4");
 }
 
@@ -209,7 +210,7 @@ fn mig_instances_get_their_own_caps(node: &Node) {
     );
 
     // The monitor file, cap2, is for jobs with an instance.
-    node.start("carol", "");
+    node.start("carol", gpus(0));
     assert_eq!(node.view("carol"), "none cuda=");
     assert!(!node.try_root("gpuguard doctor --prove").stdout.contains("PROBLEM prove"));
 
@@ -276,7 +277,7 @@ fn partitions(_: Cell) -> Cluster {
 }
 
 fn amd_partitions_are_counted_card_by_card(node: &Node) {
-    node.start_all([("bob", "--gres=gpu:1"), ("alice", "--gres=gpu:3")]);
+    node.start_all([("bob", gpus(1)), ("alice", gpus(3))]);
     let seen = node.ssh(
         "alice",
         "echo $ROCR_VISIBLE_DEVICES; gpuguard status | awk '/renderD/ { print $2, $3, $NF }'",
@@ -326,15 +327,15 @@ pub fn two_nodes(cell: Cell) -> Cluster {
 fn each_part_of_a_heterogeneous_job_has_its_own(node: &Node) {
     let peer = node.peer.as_deref().unwrap();
     let parts = "-w gpu01 --gres=gpu:big:1,gpu:small:1 : -w gpu02 --gres=gpu:small:2";
-    let first: u32 = node.start("alice", parts).id.parse().unwrap();
+    let first: u32 = node.start("alice", slurm_job(parts)).id.parse().unwrap();
     peer.record(&(first + 1).to_string());
     assert_eq!([node.view("alice"), peer.view("alice")], ["0,4 cuda=0,1", "0,1 cuda=0,1"]);
 }
 
 fn a_job_on_two_nodes_has_each_nodes_own(node: &Node) {
     let peer = node.peer.as_deref().unwrap();
-    node.start("bob", "-w gpu01 --gres=gpu:big:2");
-    let job = node.start("alice", "-N2 --gres=gpu:big:1");
+    node.start("bob", slurm_job("-w gpu01 --gres=gpu:big:2"));
+    let job = node.start("alice", slurm_job("-N2 --gres=gpu:big:1"));
     assert_eq!(
         [&node.record(&job.id)["gpus"][0]["idx"], &peer.record(&job.id)["gpus"][0]["idx"]],
         [2, 0]

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use gpuguard_lab::Mode::{ForceCommand, HelperAlone, Pam};
-use gpuguard_lab::{Cluster, Job, Node, Output};
+use gpuguard_lab::{Cluster, Job, Node, Output, gpus, slurm_job};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -46,7 +46,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 pub fn start_bob_and_alice(node: &Node) -> [Job; 2] {
-    node.start_all([("bob", "--gres=gpu:5"), ("alice", "--gres=gpu:3")])
+    node.start_all([("bob", gpus(5)), ("alice", gpus(3))])
 }
 
 fn alice_gets_her_three_gpus(node: &Node) {
@@ -71,7 +71,7 @@ fn alice_gets_her_three_gpus(node: &Node) {
 }
 
 fn two_users_have_different_device_0(node: &Node) {
-    node.start_all([("bob", "--gres=gpu:1"), ("alice", "--gres=gpu:1")]);
+    node.start_all([("bob", gpus(1)), ("alice", gpus(1))]);
     assert_eq!([node.view("bob"), node.view("alice")], ["0 cuda=0", "1 cuda=0"]);
 }
 
@@ -98,9 +98,9 @@ fn forged_variables_grant_nothing(node: &Node) {
 }
 
 fn the_newest_job_with_gpus_is_chosen(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
-    let newer = node.start("alice", "--gres=gpu:2");
-    node.start("alice", "");
+    node.start("alice", gpus(1));
+    let newer = node.start("alice", gpus(2));
+    node.start("alice", gpus(0));
     assert_eq!(
         node.ssh("alice", "echo $SLURM_JOB_ID $(gpus)").quiet(),
         format!("{} 1,2", newer.id)
@@ -108,7 +108,7 @@ fn the_newest_job_with_gpus_is_chosen(node: &Node) {
 }
 
 fn an_exclusive_job_keeps_all_eight(node: &Node) {
-    let job = node.start("alice", "-p exclusive --gres=gpu:1");
+    let job = node.start("alice", slurm_job("-p exclusive --gres=gpu:1"));
     let all = "0,1,2,3,4,5,6,7 cuda=0,1,2,3,4,5,6,7";
     assert_eq!(node.view("alice"), all);
     node.user(
@@ -131,7 +131,7 @@ fn the_time_limit_does_too(node: &Node) {
 
 fn login_ends_with_job(node: &Node, end: fn(&str) -> String) {
     node.root("note_leftovers");
-    let job = node.start("alice", "--gres=gpu:2 -t 30");
+    let job = node.start("alice", gpus(2).for_minutes(30));
     let mut login = node.ssh_in_background(
         "alice",
         "setsid nohup sleep 7001 &>/dev/null </dev/null & exec sleep 7002",
@@ -156,16 +156,16 @@ fn logins_need_no_controller(node: &Node) {
 }
 
 fn a_requeue_brings_the_new_gpus(node: &Node) {
-    let job = node.start("alice", "--gres=gpu:2").id;
+    let job = node.start("alice", gpus(2)).id;
     assert_eq!(node.view("alice"), "0,1 cuda=0,1");
     node.root(&format!("requeue_and_hold {job}"));
-    node.start("bob", "--gres=gpu:3");
+    node.start("bob", gpus(3));
     node.root(&format!("run_again {job}"));
     assert_eq!(node.view("alice"), "3,4 cuda=0,1");
 }
 
 fn shells_commands_and_file_transfers_work(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     let shell = Output::of(
         node.client("ssh").args(["-tt", "alice@node"]),
         b"echo \"<$0 $(gpus)>\"; exit 7\n",
@@ -197,7 +197,7 @@ fn shells_commands_and_file_transfers_work(node: &Node) {
 }
 
 fn slurms_commands_work_from_the_login(node: &Node) {
-    node.start_all([("bob", "--gres=gpu:5"), ("alice", "--gres=gpu:2")]);
+    node.start_all([("bob", gpus(5)), ("alice", gpus(2))]);
     let seen = node.ssh(
         "alice",
         "srun --overlap gpus; scontrol show job -d $SLURM_JOB_ID | grep -o 'IDX:[0-9-]*'
@@ -208,7 +208,7 @@ fn slurms_commands_work_from_the_login(node: &Node) {
 }
 
 fn slurms_other_denials_still_hold(node: &Node) {
-    let [bob, _] = node.start_all([("bob", "--gres=gpu:1,nic:1"), ("alice", "--gres=gpu:1")]);
+    let [bob, _] = node.start_all([("bob", slurm_job("--gres=gpu:1,nic:1")), ("alice", gpus(1))]);
     let probe = "echo $(gpus) $([ -r /dev/lab-nic ] && echo nic)";
     // A later step makes Slurm attach its program to the job again.
     node.ssh("alice", "srun --overlap true").ok();

@@ -1,6 +1,6 @@
 //! The rest of the job: its private /tmp and /dev/shm, and its X11 display.
 
-use gpuguard_lab::{Cell, Cluster, Node, Site, write};
+use gpuguard_lab::{Cell, Cluster, Node, Site, gpus, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -90,7 +90,7 @@ fn slurms_x11_display_is_passed_on(node: &Node) {
 }
 
 fn logging_out_leaves_the_jobs_shared_memory(node: &Node) {
-    node.start("alice", "");
+    node.start("alice", gpus(0));
     node.undo_later("rm -f /dev/shm/loader; systemctl restart systemd-logind");
     node.edit(
         "/etc/systemd/logind.conf.d/lab.conf",

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use gpuguard_lab::{Mode, Node, Output, PACKAGE, package, repository};
+use gpuguard_lab::{Mode, Node, Output, PACKAGE, gpus, package, repository};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -104,7 +104,7 @@ fn an_upgrade_loses_nothing(node: &Node) {
         [node.root("cat /run/lab/out/after"), node.view("alice")],
         ["5,6,7", "5,6,7 cuda=0,1,2"]
     );
-    node.start("carol", "");
+    node.start("carol", gpus(0));
     assert_eq!(node.view("carol"), "none cuda=");
     assert!(node.try_root("gpuguard doctor").stdout.contains("from before an upgrade"));
     node.root("systemctl restart slurmd; await 'scontrol show slurmd' >/dev/null; await_watchers");
@@ -120,7 +120,7 @@ fn an_unknown_release_stops_no_job(node: &Node) {
     );
     node.undo_later(&format!("[ -d {plugin} ] || {{ mv /var/tmp/plugin {plugin}; {restart}; }}"));
     node.root(&format!("mv {plugin} /var/tmp/plugin; {restart}"));
-    let job = node.start("alice", "--gres=gpu:1");
+    let job = node.start("alice", gpus(1));
     let advice = format!("make install-plugin SLURM_RELEASE={release}");
     node.wait_for(&format!(
         "journalctl -q -n 60 -u slurmd | grep -q 'no plugin for Slurm {release}.*{advice}'"
@@ -241,6 +241,6 @@ fn make_install_works_without_its_checkout(node: &Node) {
     node.root("dpkg -r gpuguard");
     node.unpack(&directory.path().join("made"));
     node.root("systemctl daemon-reload; gpuguard setup --apply; grep -q /usr/local/bin/gpuguard-adopt /etc/ssh/sshd_config.d/gpuguard.conf");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
 }

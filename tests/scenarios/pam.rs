@@ -1,6 +1,6 @@
 //! pam_gpuguard.so, and who gets in when gpuguard is broken.
 
-use gpuguard_lab::{Mode, Node, write};
+use gpuguard_lab::{Mode, Node, gpus, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -24,13 +24,13 @@ fn a_user_with_no_job_runs_nothing(node: &Node) {
     tunnel().refused("you have no running job");
     node.root("[ ! -e /run/lab/out/ran ]");
 
-    node.start("carol", "");
+    node.start("carol", gpus(0));
     assert!(tunnel().stdout.starts_with("SSH-2.0"));
     node.ssh("carol", "[ -e /run/lab/out/ran ]").ok();
 }
 
 fn the_whole_connection_is_adopted_beside_pam_systemd(node: &Node) {
-    node.start("alice", "--gres=gpu:2");
+    node.start("alice", gpus(2));
     node.edit("/home/alice/.bashrc", "sed -i '1i gpus' $file");
     let seen = node.ssh("alice", "grep -q step_extern /proc/$PPID/cgroup && touch $XDG_RUNTIME_DIR/x && echo $XDG_RUNTIME_DIR");
     assert_eq!(seen.quiet(), "0,1\n/run/user/1000");
@@ -38,7 +38,7 @@ fn the_whole_connection_is_adopted_beside_pam_systemd(node: &Node) {
 }
 
 fn keyboard_interactive_logins_are_adopted(node: &Node) {
-    node.start_all([("bob", "--gres=gpu:1"), ("alice", "--gres=gpu:2")]);
+    node.start_all([("bob", gpus(1)), ("alice", gpus(2))]);
     node.set_sshd("KbdInteractiveAuthentication yes\n");
     node.edit("/etc/shadow", "printf 'alice:secret\\ncarol:secret\\n' | chpasswd -c SHA256");
     node.root(
@@ -57,7 +57,7 @@ fn keyboard_interactive_logins_are_adopted(node: &Node) {
 }
 
 fn pam_slurm_adopts_options_are_honoured_or_named(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     let set = |options: &str| {
         node.edit("/etc/pam.d/sshd", &format!("sed -i 's/^account required pam_gpuguard.so.*/account required pam_gpuguard.so {options}/' $file"));
     };
@@ -77,7 +77,7 @@ fn administrators_get_in_when_gpuguard_is_broken(node: &Node) {
         assert!(alice.status != 0 && alice.stdout.is_empty(), "{alice:?}");
         alice
     };
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
     node.set_settings("no_jbo = 'admit'");
     only_administrators().refused("unknown field `no_jbo`");

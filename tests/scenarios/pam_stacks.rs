@@ -1,6 +1,6 @@
 //! Setup changes nobody's access in silence, whatever PAM's account stack held.
 
-use gpuguard_lab::{Mode, Node, quote, write};
+use gpuguard_lab::{Mode, Node, gpus, quote, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -24,7 +24,7 @@ const LISTED: &str = "pam_listfile.so item=user sense=allow onerr=fail file=/run
 /// Alice has a job. Bob has none, but is on the site's lists. Carol has neither.
 fn prepare(node: &Node) {
     node.taint();
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.edit("/etc/pam.d/sshd", "echo bob >/run/lab/out/listed");
     node.edit("/etc/security/access.conf", &write("$file", "+:root bob:ALL\n-:ALL:ALL\n"));
     node.edit("/etc/gpuguard", "true");

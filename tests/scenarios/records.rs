@@ -1,6 +1,6 @@
 //! The plugin keeps one true record for each job.
 
-use gpuguard_lab::Node;
+use gpuguard_lab::{Node, gpus, slurm_job};
 use serde_json::json;
 
 use crate::runner::Scenario;
@@ -17,7 +17,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn a_record_is_roots_and_only_its_owner_reads_it(node: &Node) {
-    let [_, job] = node.start_all([("bob", "--gres=gpu:5"), ("alice", "--gres=gpu:1 -J train")]);
+    let [_, job] = node.start_all([("bob", gpus(5)), ("alice", gpus(1).named("train"))]);
     let record = node.record(&job.id);
     assert_eq!(
         [&record["format"], &record["owner"], &record["name"]],
@@ -52,7 +52,7 @@ fn a_record_is_roots_and_only_its_owner_reads_it(node: &Node) {
 }
 
 fn concurrent_steps_come_and_go(node: &Node) {
-    let job = node.start("alice", "--gres=gpu:4 -n 4").id;
+    let job = node.start("alice", slurm_job("--gres=gpu:4 -n 4")).id;
     let step =
         format!("srun --jobid {job} --exact --mem=20 -n1 --gres=gpu:1 sleep 3000 &>/dev/null &");
     // A reader's lock on the record must hold nobody up.
@@ -88,7 +88,7 @@ fn each_array_task_has_its_own(node: &Node) {
 }
 
 fn an_allocation_with_no_step_has_one(node: &Node) {
-    let job = node.allocate("alice", "--gres=gpu:2 -J notebook");
+    let job = node.allocate("alice", gpus(2).named("notebook"));
     node.wait_for(&format!("grep -qs '\"name\":\"notebook\"' /run/gpuguard/jobs/1000/{job}.json"));
     assert_eq!(node.record(&job)["steps"], json!({}));
     assert_eq!(node.view("alice"), "0,1 cuda=0,1");

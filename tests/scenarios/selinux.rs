@@ -1,6 +1,6 @@
 //! With SELinux enforcing, both modes work and nothing is denied.
 
-use gpuguard_lab::{Mode, Node, Site};
+use gpuguard_lab::{Mode, Node, Site, gpus};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -37,10 +37,10 @@ fn the_readme_works_with_no_denial(node: &Node) {
         node.ssh("carol", "true").refused("you have no running job");
     }
     // The rest of what the module does inside sshd: choosing, tracing the caller, and probing the fence.
-    node.start("alice", "");
+    node.start("alice", gpus(0));
     node.set_settings("exempt_groups = ['gpuadmin']\nno_job = 'admit'\ncaller_wait_seconds = 60");
     node.user("alice", &format!("gpuguard use {}", job.id)).ok();
-    let newest = node.start("alice", "").id;
+    let newest = node.start("alice", gpus(0)).id;
     let from_the_job =
         format!("srun --jobid {newest} --overlap ssh -n localhost printenv SLURM_JOB_ID");
     assert_eq!(

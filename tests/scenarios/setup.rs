@@ -1,6 +1,6 @@
 //! From a stock node to a protected one, and back.
 
-use gpuguard_lab::{Cell, Cluster, Mode, Node, write};
+use gpuguard_lab::{Cell, Cluster, Mode, Node, gpus, write};
 use serde_json::{Value, json};
 
 use crate::login::start_bob_and_alice;
@@ -151,7 +151,7 @@ fn a_configless_node_is_told_the_line(node: &Node) {
          await 'scontrol ping && scontrol show slurmd' &>/dev/null; gpuguard setup --apply"
     ));
     node.wait_for("[ $(sinfo -h -p gpu -o %t) = idle ]");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
 }
 
@@ -242,7 +242,7 @@ fn a_node_with_no_drop_ins_and_keys_of_its_own(node: &Node) {
     ] {
         assert!(said.contains(part), "{said}");
     }
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "0 cuda=0");
 
     let undone = node.root("echo 'UseDNS no' >>/etc/ssh/sshd_config; sshd -t; gpuguard setup --undo >/dev/null; cat /etc/ssh/sshd_config");

@@ -1,6 +1,6 @@
 //! Slurm as other sites run it. Our questions to it disturb nothing.
 
-use gpuguard_lab::{Cell, Cluster, Mode, Node, Site, write};
+use gpuguard_lab::{Cell, Cluster, Mode, Node, Site, gpus, slurm_job, write};
 
 use crate::layouts::two_types;
 use crate::runner::Scenario;
@@ -37,7 +37,7 @@ fn the_readme_works_and_jobs_keep_their_srun(node: &Node) {
     undo_afterwards(node);
     let head = node.head.as_deref().unwrap();
     node.root("! pgrep slurmctld && ! pgrep munged && ! grep -q alice /etc/passwd && ! getent group 5000 && ! ls /home/alice");
-    node.start("bob", "--gres=gpu:5");
+    node.start("bob", gpus(5));
     let steps = "while sleep 0.3; do [ ! -e /run/lab/out/go ] || { rm /run/lab/out/go; srun gpus 2>&1 | tail -n 1; }; done";
     node.user("alice", &format!("sbatch --gres=gpu:3 -o /run/lab/out/steps --wrap '{steps}'")).ok();
     let srun_after = |event: &str| {
@@ -96,7 +96,7 @@ fn the_readme_works_and_jobs_keep_their_srun(node: &Node) {
 fn a_login_host_finds_slurm_outside_path(node: &Node) {
     let head = node.head.as_deref().unwrap();
     let [train, _] =
-        node.start_all([("alice", "--gres=gpu:1 -t 30 -J train"), ("alice", "--gres=gpu:1")]);
+        node.start_all([("alice", gpus(1).named("train").for_minutes(30)), ("alice", gpus(1))]);
     let status = node.ssh("alice", "! command -v squeue && gpuguard status").quiet();
     assert!(
         status.contains("\"train\" of alice, time left 2") && !status.contains("Warning"),
@@ -126,7 +126,7 @@ fn a_group_that_lists_nobody_is_named(node: &Node) {
 
 fn a_warning_in_slurm_conf_costs_no_gpu(node: &Node) {
     assert!(node.try_root("scontrol ping").stderr.contains("ControlMachine"));
-    node.start("alice", "--gres=gpu:big:1,gpu:small:2");
+    node.start("alice", slurm_job("--gres=gpu:big:1,gpu:small:2"));
     assert_eq!(node.view("alice"), "0,1,4 cuda=0,1,2");
     assert!(
         node.root("gpuguard doctor").ends_with("This node is protected, in force-command mode.")
@@ -153,7 +153,7 @@ fn a_strict_umask_in_slurmd_hides_nothing(node: &Node) {
     node.taint();
     node.undo_later(&format!("rm {drop_in}; systemctl daemon-reload"));
     node.root(&(write(drop_in, "[Service]\nUMask=077\n") + "rm -r /run/gpuguard /var/lib/gpuguard/slurm.json; systemctl daemon-reload; systemctl restart slurmd"));
-    let job = node.start("alice", "--gres=gpu:1").id;
+    let job = node.start("alice", gpus(1)).id;
     let status = node
         .ssh(
             "alice",
@@ -191,7 +191,7 @@ fn future(_: Cell) -> Cluster {
 
 fn a_future_node_is_not_registered_twice(node: &Node) {
     node.wait_for("[ -e /run/gpuguard/inventory.json ]");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_eq!(node.view("alice"), "4 cuda=0");
     let registrations = "sdiag | grep -o 'MESSAGE_NODE_REGISTRATION_STATUS.*count:[0-9]*'";
     let before = node.root(registrations);

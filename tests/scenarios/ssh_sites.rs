@@ -1,6 +1,6 @@
 //! sshd as other sites run it. A plain `setup --apply` works, and "protected" is true.
 
-use gpuguard_lab::{Mode, Node, write};
+use gpuguard_lab::{Mode, Node, gpus, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -28,7 +28,7 @@ pub fn assert_plain_setup_protects(node: &Node, mode: &str) -> String {
 }
 
 fn a_user_whose_group_has_no_name_is_adopted(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.edit("/etc/group", "sed -i /^alice:/d $file");
     assert_eq!(node.view("alice"), "0 cuda=0");
     assert_eq!(
@@ -55,7 +55,7 @@ fn match_blocks_that_do_no_harm_stop_nothing(node: &Node) {
          Match User admin\n  AuthorizedKeysFile .ssh/other .ssh/authorized_keys\nMatch User root\n  ForceCommand echo roots own\n",
     );
     undo_afterwards(node);
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     assert_plain_setup_protects(node, "force-command");
     assert_eq!(node.ssh("root", "true").quiet(), "roots own");
 }
@@ -64,7 +64,7 @@ fn the_options_in_sshds_unit_count(node: &Node) {
     let drop_in = "/run/systemd/system/ssh.service.d/site.conf";
     let restart = "systemctl daemon-reload; reload_sshd";
     node.undo_later(&format!("gpuguard setup --undo; rm -f {drop_in}; {restart}"));
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
 
     let command = "[Service]\nExecStart=\nExecStart=/usr/sbin/sshd -D -o \"AuthorizedKeysCommand /bin/echo %%u\" -o \"AuthorizedKeysCommandUser nobody\" $SSHD_OPTS\n";
     node.root(&(write(drop_in, command) + restart));
@@ -90,7 +90,7 @@ fn the_options_in_sshds_unit_count(node: &Node) {
 
 fn a_socket_activated_sshd_lives_through_setup(node: &Node) {
     node.undo_later("gpuguard setup --undo; systemctl stop ssh.socket ssh; systemctl start ssh");
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.root("systemctl stop ssh; systemctl start ssh.socket");
     let mut open = node.ssh_in_background("carol", "exec cat");
     node.wait_for("pgrep -xu carol cat");
@@ -101,7 +101,7 @@ fn a_socket_activated_sshd_lives_through_setup(node: &Node) {
 }
 
 fn a_tmp_cleaner_spares_a_shared_connection(node: &Node) {
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     node.edit("/etc/tmpfiles.d/tmp.conf", "echo 'd /tmp 1777 root root 0' >$file");
     let shared = "ssh -n -o ControlPath=/run/lab/out/shared localhost";
     node.user("alice", &format!("{shared} -o ControlMaster=yes -fN &>/dev/null")).ok();

@@ -1,7 +1,7 @@
 //! The same client commands against plain sshd and against each mode. All that the user sees must
 //! be the same, but for what docs/users.md lists.
 
-use gpuguard_lab::{Mode, Node, free_ports, repository, write};
+use gpuguard_lab::{Mode, Node, free_ports, gpus, repository, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -19,7 +19,7 @@ const SHELLS: [(&str, &str, &[&str]); 3] = [
 
 fn each_mode_looks_like_plain_sshd(node: &Node) {
     prepare(node);
-    node.start_all([("alice", "--gres=gpu:1"), ("bob", "--gres=gpu:1"), ("carol", "--gres=gpu:1")]);
+    node.start_all([("alice", gpus(1)), ("bob", gpus(1)), ("carol", gpus(1))]);
     let directory = tempfile::tempdir().unwrap();
     let [first, second] = free_ports();
     let script = format!("{}/tests/host/client-commands {first} {second}", repository().display());

@@ -1,6 +1,6 @@
 //! A node that runs the first release takes today's package.
 
-use gpuguard_lab::{Mode, Node, PACKAGE, first_release};
+use gpuguard_lab::{Mode, Node, PACKAGE, first_release, gpus};
 
 use crate::login::start_bob_and_alice;
 use crate::runner::Scenario;
@@ -40,7 +40,7 @@ fn upgrade(node: &Node, mode: &str, helpers_mode: &str) {
     go_back(node);
     node.root(&format!("gpuguard setup --apply --mode {mode}; note_leftovers"));
     let [_, job] = start_bob_and_alice(node);
-    let newer = node.start("bob", "").id;
+    let newer = node.start("bob", gpus(0)).id;
     node.user("bob", &format!("gpuguard use {newer}")).ok();
     let mut login = node.ssh_in_background("alice", "cat; gpus >/run/lab/out/after");
     node.wait_for("pgrep -xu alice cat");
@@ -76,7 +76,7 @@ fn from_a_node_configured_by_hand(node: &Node) {
     node.set_sshd(
         &node.root("cat /usr/share/doc/gpuguard/slurm-conf-examples/sshd-force-command.conf"),
     );
-    node.start("alice", "--gres=gpu:1");
+    node.start("alice", gpus(1));
     for step in
         [format!("--unpack {PACKAGE}"), "--configure gpuguard".into(), format!("-i {PACKAGE}")]
     {

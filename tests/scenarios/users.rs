@@ -1,6 +1,6 @@
 //! `gpuguard status` and `gpuguard ssh-config`.
 
-use gpuguard_lab::{Cluster, Mode, Node};
+use gpuguard_lab::{Cluster, Mode, Node, gpus, slurm_job};
 use serde_json::{Value, json};
 
 use crate::choice::start_train_and_eval;
@@ -22,7 +22,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 fn status_shows_jobs_gpus_and_logins(node: &Node) {
-    let whole = node.start("bob", "-p exclusive --gres=gpu:1").id;
+    let whole = node.start("bob", slurm_job("-p exclusive --gres=gpu:1")).id;
     assert!(
         node.user("bob", "gpuguard status")
             .quiet()
@@ -31,7 +31,7 @@ fn status_shows_jobs_gpus_and_logins(node: &Node) {
     node.root(&format!("scancel {whole}; await no_jobs"));
 
     let [train, eval] = start_train_and_eval(node);
-    let bob = node.start("bob", "-J $'a\\e[2J\\nb'").id;
+    let bob = node.start("bob", gpus(0).named("a\x1b[2J\nb")).id;
     node.user("alice", "gpuguard use train.sh").ok();
     let status: Value =
         serde_json::from_str(&node.ssh("alice", "gpuguard status --json").quiet()).unwrap();
@@ -99,7 +99,7 @@ fn a_host_block_follows_its_job(node: &Node) {
     node.root(&format!("scontrol release {held}"));
     let peer = node.peer.as_deref().unwrap();
     peer.record(&held);
-    peer.record(&node.allocate("alice", "-w gpu02 --gres=gpu:big:1 -J 'newer one'"));
+    peer.record(&node.allocate("alice", slurm_job("-w gpu02 --gres=gpu:big:1 -J 'newer one'")));
     node.user("alice", "gpuguard ssh-config 'newer one'").refused("use the job's id");
     for mode in [Mode::Pam, Mode::ForceCommand] {
         node.set_mode(mode);
@@ -108,7 +108,7 @@ fn a_host_block_follows_its_job(node: &Node) {
     from_laptop("head -c 300000 /dev/urandom >sent; rsync sent train:copy && rsync train:copy back && cmp sent back").quiet();
 
     node.root(&format!("scancel {held}"));
-    let again = node.start("alice", "-w gpu01 --gres=gpu:big:1 -J train").id;
+    let again = node.start("alice", slurm_job("-w gpu01 --gres=gpu:big:1 -J train")).id;
     assert_eq!(from_laptop(probe).quiet(), format!("gpu01 {again}"));
     let on_login_node = node.user("alice", "gpuguard ssh-config train >/run/lab/out/config; ssh -F /run/lab/out/config train printenv SLURM_JOB_ID");
     assert_eq!(on_login_node.quiet(), again);

@@ -3,6 +3,7 @@
 //! Nothing here touches the host's sshd, PAM, Slurm or cgroups. Being test code, it panics on
 //! whatever goes wrong.
 
+mod ask;
 mod cell;
 mod install;
 mod node;
@@ -10,6 +11,7 @@ mod output;
 mod setup;
 mod vm;
 
+pub use ask::{Ask, gpus, slurm_job};
 pub use cell::{CELLS, Cell, Site};
 pub use install::{PACKAGE, PENALTY_EXEMPTIONS, first_release, package};
 pub use node::{Job, Node};

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use crate::setup::{Cluster, Mode, Setup, example, write};
 use crate::vm::{Vm, free_ports};
-use crate::{Cell, Output, Site, install, quote};
+use crate::{Ask, Cell, Output, Site, install, quote};
 
 pub struct Node {
     vm: Vm,
@@ -246,20 +246,21 @@ impl Node {
 
     /// Starts a batch job that sleeps, and waits until its script is running.
     #[track_caller]
-    pub fn start(&self, user: &str, options: &str) -> Job {
-        let [job] = self.start_all([(user, options)]);
+    pub fn start(&self, user: &str, ask: Ask) -> Job {
+        let [job] = self.start_all([(user, ask)]);
         job
     }
 
     /// The jobs are submitted, and so given their GPUs, in this order.
     #[track_caller]
-    pub fn start_all<const COUNT: usize>(&self, jobs: [(&str, &str); COUNT]) -> [Job; COUNT] {
+    pub fn start_all<const COUNT: usize>(&self, jobs: [(&str, Ask); COUNT]) -> [Job; COUNT] {
         self.start_many(&jobs).try_into().unwrap()
     }
 
     #[track_caller]
-    pub fn start_many(&self, jobs: &[(&str, &str)]) -> Vec<Job> {
-        let submit = |(user, options): &(&str, &str)| {
+    pub fn start_many(&self, jobs: &[(&str, Ask)]) -> Vec<Job> {
+        let submit = |(user, ask): &(&str, Ask)| {
+            let options = ask.options();
             format!(
                 "ids+=($(as {user} sbatch --parsable -o /run/lab/out/%j {options} --wrap 'gpus; exec sleep 3000'))\n"
             )
@@ -274,9 +275,10 @@ impl Node {
         started.lines().map(job).collect()
     }
 
-    /// `salloc --no-shell`: a job with no step. Gives its id.
+    /// A job that runs nothing. Gives its id.
     #[track_caller]
-    pub fn allocate(&self, user: &str, options: &str) -> String {
+    pub fn allocate(&self, user: &str, ask: Ask) -> String {
+        let options = ask.options();
         let said = self.root(&format!("as {user} salloc --no-shell {options} 2>&1"));
         said.split("Granted job allocation ").nth(1).unwrap().lines().next().unwrap().to_owned()
     }

@@ -4,11 +4,10 @@ use gpuguard_core::account::Account;
 use gpuguard_core::cgroup::Version;
 use gpuguard_core::settings::{PATH, Settings};
 use gpuguard_core::sys::passwd;
+use gpuguard_host::findings::{Check, Findings};
+use gpuguard_host::system;
 
-use super::{Check, Report};
-use crate::system;
-
-pub fn examine(report: &mut Report, settings: &Settings) {
+pub fn examine(report: &mut Findings, settings: &Settings) {
     let respell = format!("write it in {PATH} as getent does, and run gpuguard setup --apply");
     // A directory may find a name in any letter case, but sshd and PAM compare it exactly.
     for name in &settings.exempt_users {

@@ -4,21 +4,21 @@ use gpuguard_cli::files::pam;
 use gpuguard_cli::files::sshd as sshd_files;
 use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::error::Result;
-
-use gpuguard_core::login::selector;
 use gpuguard_core::settings::Settings;
-
 use gpuguard_core::store::Store;
+use gpuguard_host::files::Disk;
+use gpuguard_host::findings::{Check, Findings, SET_UP};
+use gpuguard_host::{installed, system};
+use gpuguard_login::selector;
 
 use super::pam::{examine_account_order, examine_module, examine_session_order};
-use super::{Check, Report, SET_UP};
-use crate::setup::Mode;
+use crate::mode::Mode;
+use crate::selinux;
 use crate::sshd::Sshd;
-use crate::{installed, selinux, system};
 
-pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
+pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mode>) -> Result<()> {
     let sshd = Sshd::ask()?;
-    let stack = pam::stack(sshd.pam_service(), &system::read_text)?;
+    let stack = pam::stack(sshd.pam_service(), &Disk)?;
     let adopting = stack
         .iter()
         .position(|line| line.rule.is("session", pam::MODULE) && !line.rule.is_fence_line());
@@ -43,11 +43,8 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
             "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList",
         );
     }
-    for (file, _) in sshd
-        .launch
-        .files(&system::read_text)?
-        .iter()
-        .filter(|(_, its)| its.varies_pam_service(settings))
+    for (file, _) in
+        sshd.launch.files(&Disk)?.iter().filter(|(_, its)| its.varies_pam_service(settings))
     {
         let message = format!(
             "a Match in {} gives some users another PAM service, which gpuguard does not guard",
@@ -57,10 +54,10 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
     }
     examine_account_order(report, &stack, sshd.pam_service(), settings);
     if sshd.user.forces(installed::HELPER) {
-        report.mode = Some(Mode::ForceCommand);
+        *mode = Some(Mode::ForceCommand);
         examine_force_command(report, &sshd, settings)?;
     } else if let Some(position) = adopting {
-        report.mode = Some(Mode::Pam);
+        *mode = Some(Mode::Pam);
         examine_session_order(report, &stack, position, settings);
         if installed::helper_is_setuid() {
             report.advice(
@@ -76,9 +73,9 @@ pub fn examine(report: &mut Report, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) -> Result<()> {
+fn examine_force_command(report: &mut Findings, sshd: &Sshd, settings: &Settings) -> Result<()> {
     let use_pam = "run gpuguard setup --apply --mode pam";
-    for (file, directives) in sshd.launch.files(&system::read_text)? {
+    for (file, directives) in sshd.launch.files(&Disk)? {
         let is_unread =
             sshd.loaded_at().is_some_and(|loaded| system::modified(&file) > Some(loaded));
         if is_unread && directives.forces(installed::HELPER) {
@@ -145,7 +142,7 @@ fn examine_force_command(report: &mut Report, sshd: &Sshd, settings: &Settings) 
 }
 
 /// sshd itself is asked about each user who could log in now, whatever its Match lines may say.
-fn examine_who_is_forced(report: &mut Report, sshd: &Sshd, settings: &Settings) -> Result<()> {
+fn examine_who_is_forced(report: &mut Findings, sshd: &Sshd, settings: &Settings) -> Result<()> {
     let owners =
         Store::of_this_node().owners()?.into_iter().filter_map(|uid| Account::by_uid(uid).ok());
     for account in owners.filter(|account| !Exemptions::cover(account, settings)) {

@@ -1,14 +1,19 @@
 //! PAM's stack for sshd: our lines are there, and nothing gets a login past them.
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::pam::{self, Located};
 use gpuguard_core::cgroup::Version;
-use gpuguard_core::login::pam_options::Options;
 use gpuguard_core::settings::Settings;
+use gpuguard_host::findings::{Check, Findings, SET_UP};
+use gpuguard_host::installed;
+use gpuguard_login::pam_options::Options;
 
-use super::{Check, Report, SET_UP};
-use crate::installed;
-
-pub fn examine_module(report: &mut Report, stack: &[Located], service: &str, settings: &Settings) {
+pub fn examine_module(
+    report: &mut Findings,
+    stack: &[Located],
+    service: &str,
+    settings: &Settings,
+) {
     if !installed::pam_module_exists(pam::MODULE) {
         report.problem(
             Check::Pam,
@@ -20,7 +25,7 @@ pub fn examine_module(report: &mut Report, stack: &[Located], service: &str, set
         let fix = format!("mend the line in {}", file.display());
         match Options::parse(&rule.arguments) {
             Err(why) => report.problem(Check::Pam, why, fix),
-            Ok(options) if !options.applies_to(service) => {
+            Ok(_) if !gpuguard_root::serve::pam_line_applies(&rule.arguments, service) => {
                 report.problem(
                     Check::Pam,
                     format!("our {} line does not apply to the service {service}", rule.kind),
@@ -43,7 +48,7 @@ pub fn examine_module(report: &mut Report, stack: &[Located], service: &str, set
 }
 
 pub fn examine_account_order(
-    report: &mut Report,
+    report: &mut Findings,
     stack: &[Located],
     service: &str,
     settings: &Settings,
@@ -54,7 +59,8 @@ pub fn examine_account_order(
         report.problem(
             Check::Pam,
             format!(
-                "pam_slurm_adopt in {} moves logins too, perhaps to another job",
+                "{} in {} moves logins too, perhaps to another job",
+                SCHEDULER.adopting_module,
                 peer.file.display()
             ),
             SET_UP,
@@ -92,7 +98,7 @@ pub fn examine_account_order(
 }
 
 pub fn examine_session_order(
-    report: &mut Report,
+    report: &mut Findings,
     stack: &[Located],
     position: usize,
     settings: &Settings,
@@ -126,7 +132,7 @@ pub fn examine_session_order(
 }
 
 /// Finds the lines that can jump over the one at `position`, for a user who is not exempt.
-fn examine_jumps(report: &mut Report, stack: &[Located], position: usize, settings: &Settings) {
+fn examine_jumps(report: &mut Findings, stack: &[Located], position: usize, settings: &Settings) {
     let Some((ours, before)) = stack[..=position].split_last() else { return };
     let alike = before
         .iter()

@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::account::Account;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::{Device, Gpu};
 use gpuguard_core::ids::{JobId, Uid, comma_list};
-use gpuguard_core::login::{Hints, Refusal, choose};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
 use gpuguard_core::sys::passwd;
-use gpuguard_core::sys::process::set_uids;
+use gpuguard_host::findings::{Check, Findings};
+use gpuguard_host::{installed, output, system};
+use gpuguard_login::Refusal;
+use gpuguard_root::job::{CheckedJob, Failure};
 use serde::Serialize;
-
-use super::{Check, Report};
-use crate::{installed, system};
 
 type Files = BTreeSet<PathBuf>;
 
@@ -39,27 +39,24 @@ impl ProbeArguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
         let (account, settings) = (Account::by_uid(Uid(self.owner))?, Settings::load()?);
-        let entered =
-            choose(&account, Hints { wanted: Some(&self.job), ..Hints::default() }, &settings)
-                .and_then(|mut choice| choice.enter(&account, &settings));
-        match entered {
-            Err(
-                Refusal::Stale(_)
-                | Refusal::Ending(_)
-                | Refusal::Suspended(_)
-                | Refusal::NotYours { .. },
-            ) => {
-                return system::print_json(&None::<Files>);
+        let checked = CheckedJob::check(self.owner, &self.job.try_into()?, settings.answer_wait());
+        match checked.and_then(|job| job.enter(false)) {
+            Err(Failure::Stale(_) | Failure::Ending(_) | Failure::Suspended(_)) => {
+                return output::print_json(&None::<Files>);
             }
-            Err(refusal) => {
-                return Err(refusal.cause().cloned().unwrap_or(Error(refusal.to_string())));
+            Err(failure) => {
+                let refusal = Refusal::from(failure);
+                return Err(refusal
+                    .cause()
+                    .cloned()
+                    .unwrap_or(Error(refusal.reason(SCHEDULER.dialect))));
             }
             Ok(_) => {}
         }
         let inventory = Store::of_this_node().inventory()?.unwrap_or_default();
         let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory).into_iter();
         become_user(&account).cannot("act as the job's owner")?;
-        system::print_json(
+        output::print_json(
             &files.filter(Device::is_reachable).map(|file| file.path).collect::<Files>(),
         )
     }
@@ -72,16 +69,16 @@ fn become_user(account: &Account) -> std::io::Result<()> {
         &passwd::groups_of(account)?.into_iter().map(Gid::from_raw).collect::<Vec<_>>(),
     )?;
     set_thread_gid(Gid::from_raw(account.gid))?;
-    set_uids(account.uid, account.uid, account.uid)
+    gpuguard_root::sys::give_up_root(account.uid.0)
 }
 
-pub fn each_job(report: &mut Report) -> Result<()> {
+pub fn each_job(report: &mut Findings, proofs: &mut Vec<Proof>) -> Result<()> {
     let store = Store::of_this_node();
     let inventory = store.inventory()?.unwrap_or_default();
     let program = installed::program().to_string_lossy().into_owned();
     for owner in store.owners()? {
         // Audit mode moves nothing into a job, and has no filter there to prove.
-        for job in store.jobs_of(owner)?.into_iter().flatten().filter(|job| !job.unfiltered) {
+        for job in store.readable_jobs_of(owner)?.into_iter().filter(|job| !job.unfiltered) {
             let fix = "see the cause in docs/troubleshooting.md";
             let probed = system::run(&program, &["probe", &owner.to_string(), job.id.as_str()])
                 .and_then(|said| {
@@ -125,7 +122,7 @@ pub fn each_job(report: &mut Report) -> Result<()> {
                     format!("a login to job {} cannot open its own {}", job.id, own.path.display());
                 report.advice(Check::Prove, message, "check that file's owner and mode");
             }
-            report.proofs.push(Proof { job: job.id, user: system::name_of(owner), holds, reaches });
+            proofs.push(Proof { job: job.id, user: system::name_of(owner), holds, reaches });
         }
     }
     Ok(())
@@ -142,7 +139,7 @@ pub fn print(proofs: &[Proof]) {
         [proof.job.to_string(), proof.user.clone(), names(&proof.holds), names(&proof.reaches)]
     };
     if !proofs.is_empty() {
-        system::print_table(
+        output::print_table(
             "",
             ["JOB", "USER", "HOLDS", "A LOGIN REACHES"],
             proofs.iter().map(row),

@@ -9,10 +9,9 @@ use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::settings::{NoJobPolicy, Settings};
 
-use super::pam::{Located, MODULE, PEER, Rule};
+use super::pam::{Located, MODULE, Rule};
+use crate::SCHEDULER;
 
-/// The module that came before pam_slurm_adopt. It admits users with a job, and adopts nothing.
-const OLD_PEER: &str = "pam_slurm.so";
 const SUCCESS: &str = "success";
 const IGNORE: &str = "ignore";
 const FAILURE: &str = "perm_denied";
@@ -79,7 +78,7 @@ impl<'a> Door<'a> {
 
     fn is_gate(&self, rule: &Rule) -> bool {
         rule.is_peer_in(self.service)
-            || rule.runs(OLD_PEER)
+            || rule.runs(&format!("{}.so", SCHEDULER.admitting_module))
             || rule.runs(MODULE) && rule.control != "optional"
     }
 
@@ -166,7 +165,7 @@ impl<'a> Door<'a> {
             () if self.is_gate(rule) => {
                 passes(has_job || rule.runs(MODULE) && self.settings.no_job == NoJobPolicy::Admit)
             }
-            () if rule.runs(PEER) || rule.runs(MODULE) => Some(IGNORE),
+            () if rule.runs_peer() || rule.runs(MODULE) => Some(IGNORE),
             () => None,
         }
     }

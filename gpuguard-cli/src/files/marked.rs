@@ -52,7 +52,6 @@ pub fn without_blocks(text: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -63,8 +62,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
-
         #[test]
         fn every_edit_comes_out_again(text in "(#%PAM\n)?([ -~]{0,12}\r?\n){0,5}", ours in "([a-z ]{0,9}\n){0,3}") {
             let edits = [append(&prepend(&text, &ours), &ours), in_place_of(&text, &ours)];

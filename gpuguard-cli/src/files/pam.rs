@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
+use gpuguard_core::error::{Error, Result};
 use gpuguard_core::settings::Settings;
+use gpuguard_host::files::{Files, Part, follow};
+
+use crate::SCHEDULER;
 
 pub const MODULE: &str = "pam_gpuguard.so";
-pub const PEER: &str = "pam_slurm_adopt.so";
 pub const DIRECTORY: &str = "/etc/pam.d";
 /// Where a distribution keeps the files that /etc does not override.
 pub const VENDOR_DIRECTORY: &str = "/usr/lib/pam.d";
-const MAX_INCLUDE_DEPTH: usize = 16;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rule {
@@ -91,7 +91,7 @@ impl Rule {
             .into()
     }
 
-    /// The last value that it gives an option of pam_slurm_adopt's or ours, in lower case.
+    /// The last value that it gives an option of the peer's or ours, in lower case.
     pub fn option(&self, name: &str) -> Option<String> {
         let value = |word: &String| {
             Some(word.to_lowercase().strip_prefix(name)?.strip_prefix('=')?.to_owned())
@@ -103,9 +103,15 @@ impl Rule {
         self.option("action_no_jobs").as_deref() == Some("ignore")
     }
 
-    /// Whether it is a line of pam_slurm_adopt's that acts in `service`.
+    /// The peer is the scheduler's own module for adopting logins.
+    pub fn runs_peer(&self) -> bool {
+        self.runs(&format!("{}.so", SCHEDULER.adopting_module))
+    }
+
+    /// Whether it is a line of the peer's that acts in `service`.
     pub fn is_peer_in(&self, service: &str) -> bool {
-        self.is("account", PEER)
+        self.kind == "account"
+            && self.runs_peer()
             && ["*", service].contains(&self.option("service").as_deref().unwrap_or("sshd"))
     }
 
@@ -139,43 +145,34 @@ impl Rule {
 }
 
 /// The file that PAM reads for `service`.
-pub fn file_of(service: &str) -> Option<PathBuf> {
-    [DIRECTORY, VENDOR_DIRECTORY]
-        .iter()
-        .map(|place| Path::new(place).join(service))
-        .find(|path| path.exists())
+pub fn file_of(service: &str, files: &dyn Files) -> Option<PathBuf> {
+    let places = [DIRECTORY, VENDOR_DIRECTORY].map(|place| Path::new(place).join(service));
+    places.into_iter().find(|path| files.exists(path))
 }
 
-/// `read` gives a file's text.
-pub fn stack(service: &str, read: &dyn Fn(&Path) -> Result<String>) -> Result<Vec<Located>> {
-    follow(service, read, 0)
-}
-
-fn follow(
-    service: &str,
-    read: &dyn Fn(&Path) -> Result<String>,
-    depth: usize,
-) -> Result<Vec<Located>> {
-    let Some(file) = file_of(service) else {
-        fail!("PAM has no file for {service} in {DIRECTORY}")
+pub fn stack(service: &str, files: &dyn Files) -> Result<Vec<Located>> {
+    let find = |name: &str| {
+        file_of(name, files).ok_or(Error(format!("PAM has no file for {name} in {DIRECTORY}")))
     };
-    if depth > MAX_INCLUDE_DEPTH {
-        fail!("{} is included over {MAX_INCLUDE_DEPTH} levels deep", file.display());
-    }
-    let mut rules = Vec::new();
-    for found in lines_of(&file, &read(&file)?) {
-        let Rule { kind, control, module, .. } = found.rule.clone();
-        if control != "include" {
-            rules.push(found);
+    // An included file has a depth in substacks, and may count only for one kind of rule.
+    follow(files, &find(service)?, (0, None), &|file, text, (level, wanted)| {
+        let mut parts = Vec::new();
+        for found in lines_of(file, text) {
+            let Rule { kind, control, module, .. } = found.rule.clone();
+            let kind = if kind == "@include" { wanted.clone() } else { Some(kind) };
+            if wanted.is_some() && kind != *wanted {
+                continue;
+            }
+            if control != "include" {
+                parts.push(Part::Own(Located { level: *level, ..found }));
+            }
+            if ["include", "substack"].contains(&control.as_str()) {
+                let level = level + usize::from(control == "substack");
+                parts.push(Part::Include(find(&module)?, (level, kind)));
+            }
         }
-        if ["include", "substack"].contains(&control.as_str()) {
-            let included = follow(&module, read, depth + 1)?.into_iter();
-            let wanted = included.filter(|inner| kind == "@include" || inner.rule.kind == kind);
-            let deeper = usize::from(control == "substack");
-            rules.extend(wanted.map(|inner| Located { level: inner.level + deeper, ..inner }));
-        }
-    }
-    Ok(rules)
+        Ok(parts)
+    })
 }
 
 /// The rules in the `text` of `file`, with no include followed.
@@ -203,7 +200,6 @@ pub fn lines_of(file: &Path, text: &str) -> Vec<Located> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -215,17 +211,28 @@ mod tests {
         assert_eq!(["[success=1 ignore=2]", "required"].map(jump), [2, 0]);
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
+    #[test]
+    fn an_include_brings_only_its_own_kind() {
+        let files = std::collections::BTreeMap::from([
+            ("/etc/pam.d/sshd", "account substack a\n@include b"),
+            ("/usr/lib/pam.d/a", "session required s1\n@include b"),
+            ("/etc/pam.d/b", "account required a2\nsession required s2"),
+        ]);
+        let found = stack("sshd", &files).unwrap().into_iter();
+        let found: Vec<_> =
+            found.map(|line| format!("{}:{}", line.rule.module, line.level)).collect();
+        assert_eq!(found, ["a:0", "a2:1", "a2:0", "s2:0"]);
+    }
 
+    proptest! {
         #[test]
         fn typing_habits_change_nothing(
             kind in " ?-?(?i-u)account", control in "(?i-u)(sufficient|\\[success=done default=ignore\\])",
             gap in "[ \t]{1,3}", path in "(/lib/security/)?", end in "( # note)?\r?",
         ) {
-            let line = format!("{kind}{gap}{control}{gap}{path}{PEER}{gap}a=B{end}");
+            let line = format!("{kind}{gap}{control}{gap}{path}{MODULE}{gap}a=B{end}");
             let rule = Rule::parse(&line).unwrap();
-            prop_assert!(rule.is("account", PEER) && rule.can_end_the_stack() && !rule.is_binding());
+            prop_assert!(rule.is("account", MODULE) && rule.can_end_the_stack() && !rule.is_binding());
             prop_assert_eq!(rule.arguments, ["a=B"]);
             prop_assert_eq!(Rule::parse(&format!("#{line}")), None);
         }

@@ -3,14 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
+use gpuguard_core::error::Result;
 use gpuguard_core::settings::Settings;
+use gpuguard_host::files::{Files, Part, follow, matches};
 
 pub const MAIN: &str = "/etc/ssh/sshd_config";
 pub const CLIENT_MAIN: &str = "/etc/ssh/ssh_config";
 const DIRECTORY: &str = "/etc/ssh";
-const MAX_INCLUDE_DEPTH: usize = 16;
 
 /// Each line's keyword in lower case, and the rest of the line.
 #[derive(Debug, Default, PartialEq)]
@@ -117,11 +116,9 @@ impl Directives {
 
     /// Whether `file` is read for everybody.
     pub fn includes(&self, file: &Path) -> bool {
-        let matches =
-            |pattern: PathBuf| Some(glob::Pattern::new(pattern.to_str()?).ok()?.matches_path(file));
         self.include_patterns()
             .into_iter()
-            .any(|(pattern, under)| under.is_none() && matches(pattern) == Some(true))
+            .any(|(pattern, under)| under.is_none() && matches(&pattern, file))
     }
 }
 
@@ -170,40 +167,24 @@ pub fn conflict_in(file: &Path, keyword: &str) -> String {
     format!("{} has another {keyword}, which cannot work beside the helper", file.display())
 }
 
-/// `main` and all that it includes. `read` gives a file's text.
-pub fn files(
-    main: &Path,
-    read: &dyn Fn(&Path) -> Result<String>,
-) -> Result<Vec<(PathBuf, Directives)>> {
-    follow(main.into(), None, read, 0)
-}
-
-fn follow(
-    file: PathBuf,
-    under: Option<&str>,
-    read: &dyn Fn(&Path) -> Result<String>,
-    depth: usize,
-) -> Result<Vec<(PathBuf, Directives)>> {
-    if depth > MAX_INCLUDE_DEPTH {
-        fail!("{} is included over {MAX_INCLUDE_DEPTH} levels deep", file.display());
-    }
-    let opening = under.map_or(String::new(), |criteria| format!("Match {criteria}\n"));
-    let (directives, mut found) = (Directives::parse(&(opening + &read(&file)?)), Vec::new());
-    for (pattern, under) in directives.include_patterns() {
-        for included in
-            glob::glob(&pattern.to_string_lossy()).cannot_at("expand", &pattern)?.flatten()
-        {
-            found.extend(follow(included, under, read, depth + 1)?);
+/// `main` and all that it includes. A file that is included under a Match begins with that line.
+pub fn files(main: &Path, all: &dyn Files) -> Result<Vec<(PathBuf, Directives)>> {
+    follow(all, main, String::new(), &|file, text, opening| {
+        let (directives, mut parts) = (Directives::parse(&format!("{opening}{text}")), Vec::new());
+        for (pattern, under) in directives.include_patterns() {
+            let opening = under.map_or(String::new(), |criteria| format!("Match {criteria}\n"));
+            parts.extend(
+                all.matching(&pattern).into_iter().map(|it| Part::Include(it, opening.clone())),
+            );
         }
-    }
-    found.push((file, directives));
-    Ok(found)
+        parts.push(Part::Own((file.to_owned(), directives)));
+        Ok(parts)
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -258,8 +239,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Default::default() })]
-
         #[test]
         fn typing_habits_change_nothing(key in "[ \t]?(?i-u)ForceCommand", gap in "( |\t|=| = )", end in " ?(\r?\n){1,2}") {
             let directives = Directives::parse(&format!(" #{key} no{end}{key}{gap}/bin/X a=b{end}"));

@@ -3,9 +3,9 @@
 use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::settings::{NoJobPolicy, PATH, Settings};
 use gpuguard_core::sys::passwd;
+use gpuguard_host::system;
 
 use crate::sshd::Sshd;
-use crate::system;
 
 const HEADING: &str =
     "# See gpuguard.toml(5). After changing who is exempt, run: gpuguard setup --apply";
@@ -21,10 +21,10 @@ pub fn first_settings() -> String {
 }
 
 /// The list that setup itself began with is nobody's decision, whatever else has been edited.
-pub fn has_own_exemptions(text: &str) -> bool {
+pub fn has_own_exemptions(text: &str, first_settings: &str) -> bool {
     let lists =
         |text: &str| Settings::parse(text).ok().map(|all| (all.exempt_users, all.exempt_groups));
-    let is_as_first_written = text.contains(HEADING) && lists(text) == lists(&first_settings());
+    let is_as_first_written = text.contains(HEADING) && lists(text) == lists(first_settings);
     Settings::speaks_of_exemptions(text) && !is_as_first_written
 }
 

@@ -1,17 +1,23 @@
-//! The lines that setup adds. slurm-conf-examples/ has the same, for sites that add them by hand.
+//! The lines that setup adds. The installed examples have the same, for sites that add them by hand.
 
 use std::path::Path;
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::settings::Settings;
 
 pub const LOGIND: &str = "[Login]\nRemoveIPC=no\n";
-pub const DELEGATE: &str = "[Service]\nDelegate=yes\n";
-pub const SEND_ENV: &str = "SendEnv SLURM_JOB_ID\n";
-/// Outside any Match, where it adds to the site's own list instead of replacing it.
-pub const ACCEPT_ENV: &str = "AcceptEnv GPUGUARD_JOB SLURM_JOB_ID\n";
 pub const PAM_FENCE: &str = "session optional pam_gpuguard.so fence\n";
+
+pub fn send_env() -> String {
+    format!("SendEnv {}\n", SCHEDULER.dialect.job_variable)
+}
+
+/// Outside any Match, where it adds to the site's own list instead of replacing it.
+pub fn accept_env() -> String {
+    format!("AcceptEnv GPUGUARD_JOB {}\n", SCHEDULER.dialect.job_variable)
+}
 
 /// The exempt names go into sshd's patterns and PAM's arguments.
 pub fn check_names(settings: &Settings) -> Result<()> {
@@ -83,14 +89,13 @@ mod tests {
     #[test]
     fn the_examples_are_what_setup_writes() {
         let settings = Settings::parse(&example("gpuguard.toml")).unwrap();
-        let sshd =
-            ACCEPT_ENV.to_owned() + &force_command(&settings, "/usr/bin/gpuguard-adopt".as_ref());
+        let sshd = accept_env() + &force_command(&settings, "/usr/bin/gpuguard-adopt".as_ref());
         assert_eq!(example("sshd-force-command.conf"), sshd);
         assert_eq!(example("pam-account.conf"), pam("account", "required", &[], &settings));
         assert_eq!(example("pam-session.conf"), pam("session", "required", &[], &settings));
         assert_eq!(
             ["pam-fence.conf", "logind.conf", "ssh-client.conf"].map(example),
-            [PAM_FENCE, LOGIND, SEND_ENV]
+            [PAM_FENCE, LOGIND, &send_env()]
         );
     }
 

@@ -4,21 +4,21 @@ mod accounts;
 mod lines;
 mod package;
 mod plan;
-pub mod state;
+mod state;
 mod undo;
 
-use std::fs::File;
-use std::path::Path;
-
-use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
-use serde::{Deserialize, Serialize};
+use gpuguard_host::files::Disk;
+use gpuguard_host::findings::Check;
+use gpuguard_host::{output, system};
 
-use crate::{doctor, system};
+use crate::doctor;
+use crate::mode::Mode;
 pub use package::PackageHook;
-use plan::Plan;
+use plan::{Node, Plan};
 use state::State;
-use undo::Undo;
+use undo::{Undo, lock};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,39 +33,30 @@ pub struct Arguments {
     mode: Option<Mode>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mode {
-    /// A setuid helper under sshd's ForceCommand adopts each shell and command
-    ForceCommand,
-    /// A PAM module adopts the whole connection; nothing is setuid
-    Pam,
-    /// Only log what would happen
-    Audit,
-}
-
 impl Arguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
         let _alone = lock()?;
         let earlier = Undo::load()?;
         if self.undo {
-            return undo(earlier);
+            return package::take_back(earlier);
         }
-        let plan = match self.mode.or(earlier.as_ref().map(|undo| undo.mode)) {
-            Some(mode) => Plan::make(mode, earlier.as_ref())?,
-            None => Plan::for_a_new_node()?,
+        let node = Node::examine(earlier.as_ref())?;
+        let plan = match self.mode.or(node.earlier_mode) {
+            Some(mode) => Plan::make(mode, &node, &Disk)?,
+            None => Plan::for_a_new_node(&node, &Disk)?,
         };
-        let mode = plan.undo.mode;
-        let now = plan.state.as_it_is_now()?;
-        plan.state.show_changes_from(&now);
-        plan.remarks.iter().for_each(|remark| system::say(remark));
+        let (mode, planned) = (plan.undo.mode, plan.undo.planned_state());
+        let now = planned.as_it_is_now()?;
+        planned.show_changes_from(&now);
+        let accounts = accounts::remarks(&plan.settings, &node.sshd);
+        plan.remarks.iter().chain(&accounts).for_each(|remark| output::say(remark));
         if !plan.obstacles.is_empty() {
-            plan.obstacles.iter().for_each(|obstacle| system::warn(obstacle));
+            plan.obstacles.iter().for_each(|obstacle| output::warn(obstacle));
             fail!("setup cannot go on, and has changed nothing");
         }
         if !self.apply {
-            system::say(&format!(
+            output::say(&format!(
                 "Nothing was changed. To do this, run: gpuguard setup --apply --mode {mode}"
             ));
             return Ok(());
@@ -77,13 +68,13 @@ impl Arguments {
 fn apply(plan: &Plan, before: &State, earlier: Option<Undo>) -> Result<()> {
     // First, so that --undo works even after a crash half way.
     plan.undo.save()?;
-    match plan.state.bring_up().and_then(|()| verify(plan.undo.mode)) {
+    match plan.undo.planned_state().bring_up().and_then(|()| verify(plan.undo.mode)) {
         Ok(verdict) => {
-            system::say(&verdict);
+            output::say(&verdict);
             Ok(())
         }
         Err(error) => {
-            system::warn(&format!("{error}; rolling back"));
+            output::warn(&format!("{error}; rolling back"));
             before.fall_back_to().cannot("roll back; mend that, then run gpuguard setup --undo")?;
             earlier.map_or_else(|| plan.undo.discard(), |earlier| earlier.save())?;
             fail!("setup failed, and the node is as it was")
@@ -92,61 +83,25 @@ fn apply(plan: &Plan, before: &State, earlier: Option<Undo>) -> Result<()> {
 }
 
 fn verify(mode: Mode) -> Result<String> {
-    let findings = doctor::examine().findings;
+    let findings = doctor::examine().findings.0;
     let mut verdict = format!("This node is protected, in {mode} mode.");
     for finding in &findings {
         match finding.check {
-            doctor::Check::Audit => {
+            Check::Audit => {
                 verdict =
                     "gpuguard is in audit mode: it logs what it would do, and changes no login."
                         .into()
             }
-            doctor::Check::ConstrainDevices if mode != Mode::Audit => {
+            Check::ConstrainDevices if mode != Mode::Audit => {
                 finding.print();
                 verdict = format!(
                     "Logins are protected, in {mode} mode, but the jobs' own steps are not."
                 );
             }
-            doctor::Check::ConstrainDevices => {}
+            Check::ConstrainDevices => {}
             _ if finding.is_problem() => fail!("{} ({})", finding.message, finding.fix),
             _ => finding.print(),
         }
     }
     Ok(verdict)
-}
-
-fn undo(saved: Option<Undo>) -> Result<()> {
-    let Some(saved) = saved else {
-        system::say("setup has changed nothing on this node.");
-        return Ok(());
-    };
-    let stock = State { setuid: package::is_forced_by_hand(Some(&saved)), ..saved.stock_state()? };
-    stock.show_changes_from(&stock.as_it_is_now()?);
-    stock.fall_back_to()?;
-    saved.discard()?;
-    if saved.mode == Mode::ForceCommand {
-        system::say(plan::SHARED_CONNECTIONS);
-    }
-    system::say("Every change of setup's is undone, and the fence is down.");
-    Ok(())
-}
-
-fn lock() -> Result<File> {
-    // Only root can open it, so no user can hold setup up.
-    let path = Path::new("/run/gpuguard-setup.lock");
-    let mut options = File::options();
-    std::os::unix::fs::OpenOptionsExt::mode(options.append(true).create(true), 0o600);
-    let file = options.open(path).cannot_at("open", path)?;
-    file.try_lock().map_err(|_| Error("another gpuguard setup is running".into()))?;
-    Ok(file)
-}
-
-impl std::fmt::Display for Mode {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::ForceCommand => "force-command",
-            Self::Pam => "pam",
-            Self::Audit => "audit",
-        })
-    }
 }

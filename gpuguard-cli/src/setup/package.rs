@@ -1,16 +1,21 @@
-//! What the package's scripts run, so that no login ever depends on a missing file.
+//! Undoing setup, and what the package's scripts run, so that no login depends on a missing file.
 
 use std::path::{Path, PathBuf};
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::{marked, pam};
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::store::Store;
+use gpuguard_host::files::{Disk, Edited, Files};
+use gpuguard_host::{installed, output, system};
 
-use super::undo::Undo;
-use super::{Mode, lock, undo};
+use super::plan::SHARED_CONNECTIONS;
+use super::state::State;
+use super::undo::{Undo, lock};
+use crate::fence;
+use crate::mode::Mode;
 use crate::sshd::{Launch, Sshd};
-use crate::{fence, installed, plugin, system};
 
 #[derive(clap::Subcommand)]
 pub enum PackageHook {
@@ -25,51 +30,70 @@ impl PackageHook {
         let saved = Undo::load()?;
         match self {
             Self::Installed => {
-                // Where Slurm comes later, slurmd's unit does it.
-                plugin::select().unwrap_or_else(|error| system::warn(&error.0));
+                // Where the scheduler comes later, its unit does it.
+                (SCHEDULER.select_hook)().unwrap_or_else(|error| output::warn(&error.0));
                 let is_on = saved.as_ref().is_some_and(|saved| saved.mode == Mode::ForceCommand);
                 installed::set_helper_setuid(is_on || is_forced_by_hand(saved.as_ref()))
             }
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
                 if saved.is_some() {
-                    return undo(saved);
+                    return take_back(saved);
                 }
                 // Enabled by hand, so the listener may go by a line that its files no longer have.
                 if Store::of_this_node().inventory_path().exists() {
                     Sshd::reload_if_running()?;
                 }
                 // It may have been raised by hand. In a container there may be no way to tell.
-                fence::set_service(false).unwrap_or_else(|error| system::warn(&error.0));
+                fence::set_service(false).unwrap_or_else(|error| output::warn(&error.0));
                 Ok(())
             }
         }
     }
 }
 
+pub fn take_back(saved: Option<Undo>) -> Result<()> {
+    let Some(saved) = saved else {
+        output::say("setup has changed nothing on this node.");
+        return Ok(());
+    };
+    let stock = State { setuid: is_forced_by_hand(Some(&saved)), ..saved.stock_state()? };
+    stock.show_changes_from(&stock.as_it_is_now()?);
+    stock.fall_back_to()?;
+    saved.discard()?;
+    if saved.mode == Mode::ForceCommand {
+        output::say(SHARED_CONNECTIONS);
+    }
+    output::say("Every change of setup's is undone, and the fence is down.");
+    Ok(())
+}
+
 /// Whether lines that setup did not write send logins to the helper. Where sshd's files cannot be
 /// read, the helper stays as it is.
-pub fn is_forced_by_hand(saved: Option<&Undo>) -> bool {
+fn is_forced_by_hand(saved: Option<&Undo>) -> bool {
     Launch::of_this_node()
-        .needs_the_helper(&|file| lasting(saved, file))
+        .needs_the_helper(&once_undone(saved))
         .unwrap_or_else(|_| installed::helper_is_setuid())
 }
 
-/// The text that `file` will have once setup is undone.
-fn lasting(saved: Option<&Undo>, file: &Path) -> Result<String> {
-    let text = if file.exists() { system::read_text(file)? } else { String::new() };
-    let will_undo = saved.is_some_and(|saved| saved.covers(file));
-    Ok(marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text))
+/// The files as they will be once setup is undone.
+fn once_undone(saved: Option<&Undo>) -> impl Files {
+    Edited(&Disk, move |file: &Path| {
+        let will_undo = saved.is_some_and(|saved| saved.covers(file));
+        Ok(Disk
+            .text(file)?
+            .map(|text| marked::without_blocks(&text).filter(|_| will_undo).unwrap_or(text)))
+    })
 }
 
 /// Lines that somebody wrote or copied by hand are not ours to remove.
 fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
-    let lasting = |file: &Path| lasting(saved, file);
+    let lasting = once_undone(saved);
     let sshds = Launch::of_this_node().files(&lasting)?.into_iter();
     let forcing =
         sshds.filter(|(_, directives)| directives.forces(installed::HELPER)).map(|(file, _)| file);
     let loads_module = |file: &PathBuf| {
-        let text = lasting(file).unwrap_or_default();
+        let text = lasting.text(file).ok().flatten().unwrap_or_default();
         text.lines().filter_map(pam::Rule::parse).any(|rule| rule.runs(pam::MODULE))
     };
     match forcing.chain(pam_files(&lasting).filter(loads_module)).next() {
@@ -82,11 +106,11 @@ fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
 }
 
 /// Each service's file, and those that it includes. A name with a dot is taken for a backup.
-fn pam_files(read: &dyn Fn(&Path) -> Result<String>) -> impl Iterator<Item = PathBuf> {
+fn pam_files(files: &dyn Files) -> impl Iterator<Item = PathBuf> {
     let entries = std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten();
     let services = entries.map(|entry| entry.path()).filter(|file| file.extension().is_none());
     services.flat_map(move |service| {
-        let stack = pam::stack(&service.to_string_lossy(), read).unwrap_or_default();
+        let stack = pam::stack(&service.to_string_lossy(), files).unwrap_or_default();
         stack.into_iter().map(|found| found.file).chain([service])
     })
 }

@@ -1,27 +1,25 @@
 //! A state of the node's files and services, and getting there in an order that locks nobody out.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use gpuguard_core::error::{Context, Error, Result, if_present};
-use gpuguard_core::slurm::site::Slurmd;
-use gpuguard_core::store::Store;
-use gpuguard_core::{fail, trusted};
+use gpuguard_cli::SCHEDULER;
+use gpuguard_core::error::{Context, Result};
+use gpuguard_host::files::{Disk, Files};
+use gpuguard_host::{installed, output, system};
 use serde::{Deserialize, Serialize};
 
+use crate::replace::replace_file;
 use crate::sshd::Sshd;
-use crate::{doctor, fence, installed, plugin, selinux, system};
-
-const LEARNING_PATIENCE: std::time::Duration = std::time::Duration::from_secs(150);
+use crate::{fence, selinux};
 
 /// The program that reads a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reader {
     Gpuguard,
-    Slurm,
+    #[serde(rename = "slurm")]
+    Scheduler,
     Logind,
     Pam,
     Ssh,
@@ -40,8 +38,10 @@ pub struct State {
 
 impl State {
     pub fn as_it_is_now(&self) -> Result<Self> {
-        let files =
-            self.files.iter().map(|(file, &(reader, _))| Ok((file.clone(), (reader, read(file)?))));
+        let files = self
+            .files
+            .iter()
+            .map(|(file, &(reader, _))| Ok((file.clone(), (reader, Disk.exact_text(file)?))));
         Ok(Self {
             files: files.collect::<Result<_>>()?,
             setuid: installed::helper_is_setuid(),
@@ -60,23 +60,23 @@ impl State {
                 new.as_deref().unwrap_or_default(),
             );
             let diff = diff.unified_diff().header(&name(old), &name(new)).to_string();
-            diff.lines().for_each(|line| system::say(&line.replace('\t', "    ")));
+            diff.lines().for_each(|line| output::say(&line.replace('\t', "    ")));
         }
         if self.setuid != now.setuid {
-            system::say(&format!(
+            output::say(&format!(
                 "chmod u{}s {}",
                 if self.setuid { '+' } else { '-' },
                 installed::helper().display()
             ));
         }
         if self.policy != now.policy {
-            system::say(&format!(
+            output::say(&format!(
                 "semodule {}",
                 if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" }
             ));
         }
         if self.fence != now.fence {
-            system::say(&format!(
+            output::say(&format!(
                 "systemctl {} --now {}",
                 if self.fence { "enable" } else { "disable" },
                 fence::SERVICE
@@ -91,21 +91,7 @@ impl State {
         if self.policy {
             selinux::load()?;
         }
-        let has_new_stack = self.write(Reader::Slurm)?;
-        plugin::select()?;
-        Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
-        if has_new_stack || plugin_is_at_work().is_err() {
-            let inventory = Store::of_this_node().inventory_path();
-            let before = system::modified(&inventory);
-            restart_slurmd()?;
-            Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
-            system::wait_until(|| match system::modified(&inventory) > before {
-                true => plugin_is_at_work(),
-                false => {
-                    Err(Error("the plugin did not learn this node's GPUs; see slurmd's log".into()))
-                }
-            })?;
-        }
+        (SCHEDULER.start_recording)(self.write(Reader::Scheduler)?)?;
         self.set_logind()?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
@@ -125,15 +111,8 @@ impl State {
             self.set_logind(),
             self.set_systemd(),
             if self.policy { Ok(()) } else { selinux::unload() },
-            self.write(Reader::Slurm).and_then(|changed| {
-                // A slurmd that we brought down comes back, and one that its owner stopped stays so.
-                let has_failed = || system::unit_is("slurmd", "is-failed");
-                if changed && (Slurmd::running().is_ok() || has_failed()) {
-                    restart_slurmd()
-                } else {
-                    Ok(())
-                }
-            }),
+            self.write(Reader::Scheduler)
+                .and_then(|changed| if changed { (SCHEDULER.restore)() } else { Ok(()) }),
         ];
         steps.into_iter().collect()
     }
@@ -183,61 +162,17 @@ impl State {
     fn write(&self, reader: Reader) -> Result<bool> {
         let mut changed = false;
         for (file, (_, text)) in self.files.iter().filter(|(_, (its, _))| *its == reader) {
-            if read(file)? != *text {
+            if Disk.exact_text(file)? != *text {
                 changed = true;
                 match text {
-                    Some(text) => write(file, text, 0o644)?,
+                    Some(text) => {
+                        replace_file(file, text, 0o644)?;
+                        selinux::relabel(&[file]);
+                    }
                     None => std::fs::remove_file(file).cannot_at("remove", file)?,
                 }
             }
         }
         Ok(changed)
     }
-}
-
-fn restart_slurmd() -> Result<()> {
-    system::say("Restarting slurmd; the jobs keep running.");
-    system::run("systemctl", &["restart", "slurmd"]).map(drop)
-}
-
-fn plugin_is_at_work() -> Result<()> {
-    if Slurmd::running()?.loaded_plugin().is_none() || Store::of_this_node().inventory()?.is_none()
-    {
-        fail!("slurmd has not loaded the plugin; see its log");
-    }
-    match doctor::unrecorded_jobs(0)?.first() {
-        Some(job) => fail!("job {job} did not get a record; see slurmd's log"),
-        None => Ok(()),
-    }
-}
-
-pub fn read(file: &Path) -> Result<Option<String>> {
-    let bytes = if_present(std::fs::read(file)).cannot_at("read", file)?;
-    bytes.map(trusted::as_text).transpose().cannot_at("read", file)
-}
-
-/// Replaces the file at once, and keeps its owner and mode.
-pub fn write(file: &Path, text: &str, mode_if_new: u32) -> Result<()> {
-    let replace = || {
-        let directory = file.parent().unwrap_or(Path::new("/"));
-        let missing: Vec<&Path> = directory.ancestors().take_while(|path| !path.exists()).collect();
-        for directory in missing.into_iter().rev() {
-            std::fs::create_dir(directory)?;
-            std::fs::set_permissions(directory, std::fs::Permissions::from_mode(0o755))?;
-        }
-        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-        draft.write_all(text.as_bytes())?;
-        let old = if_present(std::fs::metadata(file))?;
-        if let Some(old) = &old {
-            std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
-        }
-        draft.as_file().set_permissions(std::fs::Permissions::from_mode(
-            old.map_or(mode_if_new, |old| old.mode()),
-        ))?;
-        draft.as_file().sync_all()?;
-        draft.persist(file).map(drop).map_err(std::io::Error::from)
-    };
-    replace().cannot_at("write", file)?;
-    selinux::relabel(&[file]);
-    Ok(())
 }

@@ -1,16 +1,20 @@
 //! What setup keeps in order to undo itself. Every later release must read format 1.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use gpuguard_cli::files::marked;
 use gpuguard_core::error::{Context, Error, Result, if_present};
 use gpuguard_core::fail;
+use gpuguard_host::files::{Disk, Edited, Files};
+use gpuguard_host::installed;
 use serde::{Deserialize, Serialize};
 
-use super::Mode;
-use super::state::{self, Reader, State};
-use crate::{installed, selinux, system};
+use super::state::{Reader, State};
+use crate::mode::Mode;
+use crate::replace::replace_file;
+use crate::selinux;
 
 const FORMAT: u32 = 1;
 
@@ -50,7 +54,7 @@ impl Undo {
     }
 
     /// Carries over all that `earlier` knows, with each file as it would be without us.
-    pub fn begin(mode: Mode, earlier: Option<&Self>) -> Result<Self> {
+    pub fn begin(mode: Mode, earlier: Option<&Self>, files: &dyn Files) -> Result<Self> {
         let Some(earlier) = earlier else {
             let helper_was_setuid = installed::helper_is_setuid();
             return Ok(Self {
@@ -63,15 +67,15 @@ impl Undo {
         };
         let mut undo = Self { mode, ..earlier.clone() };
         for (file, saved) in &mut undo.files {
-            saved.original = earlier.without_us(file)?;
+            saved.original = earlier.without_us(files, file)?;
             saved.written.clone_from(&saved.original);
         }
         Ok(undo)
     }
 
     /// The file as it would be without setup. Somebody's later edits are kept.
-    fn without_us(&self, file: &Path) -> Result<Option<String>> {
-        let (saved, now) = (self.files.get(file), state::read(file)?);
+    fn without_us(&self, files: &dyn Files, file: &Path) -> Result<Option<String>> {
+        let (saved, now) = (self.files.get(file), files.exact_text(file)?);
         let Some(text) = &now else { return Ok(None) };
         if let Some(saved) = saved.filter(|saved| saved.written == now) {
             return Ok(saved.original.clone());
@@ -89,29 +93,29 @@ impl Undo {
         Ok((!was_only_ours).then_some(plain))
     }
 
-    /// The file with the edits that are planned so far, and without those of any earlier run.
-    pub fn planned(&self, file: &Path) -> Result<Option<String>> {
-        match self.files.get(&resolved(file)) {
+    /// `files` with the edits that are planned so far, and without those of any earlier run.
+    pub fn planned<'a>(&'a self, files: &'a dyn Files) -> impl Files {
+        Edited(files, |file: &Path| match self.files.get(&files.resolved(file)) {
             Some(saved) => Ok(saved.written.clone()),
-            None if !file.exists() => Ok(None),
-            None => Ok(Some(system::read_text(file)?)
-                .map(|text| marked::without_blocks(&text).unwrap_or(text))),
-        }
+            None => Ok(files.text(file)?.map(|text| marked::without_blocks(&text).unwrap_or(text))),
+        })
     }
 
     pub fn covers(&self, file: &Path) -> bool {
-        self.files.contains_key(&resolved(file))
+        self.files.contains_key(&Disk.resolved(file))
     }
 
     pub fn edit(
         &mut self,
+        files: &dyn Files,
         file: &Path,
         reader: Reader,
         change: impl FnOnce(Option<&str>) -> String,
     ) -> Result<()> {
-        let file = resolved(file);
-        let original = self.without_us(&file)?;
-        let missing = file.ancestors().skip(1).take_while(|directory| !directory.exists());
+        // A link stays a link, and its target is edited.
+        let file = files.resolved(file);
+        let original = self.without_us(files, &file)?;
+        let missing = file.ancestors().skip(1).take_while(|directory| !files.exists(directory));
         self.made_directories.extend(missing.map(Path::to_owned));
         let saved =
             self.files.entry(file).or_insert(Saved { reader, written: original.clone(), original });
@@ -133,18 +137,15 @@ impl Undo {
     }
 
     pub fn stock_state(&self) -> Result<State> {
-        let files = Self::begin(self.mode, Some(self))?.planned_state().files;
+        let files = Self::begin(self.mode, Some(self), &Disk)?.planned_state().files;
         Ok(State { files, setuid: false, fence: false, policy: false })
     }
 
     pub fn save(&self) -> Result<()> {
         installed::make_state_directory()?;
         // It may hold copies of files that only root can read.
-        state::write(
-            &path(),
-            &serde_json::to_string_pretty(self).cannot_at("encode", path())?,
-            0o600,
-        )
+        let text = serde_json::to_string_pretty(self).cannot_at("encode", path())?;
+        replace_file(&path(), &text, 0o600).map(|()| selinux::relabel(&[&path()]))
     }
 
     pub fn discard(&self) -> Result<()> {
@@ -160,10 +161,14 @@ fn path() -> PathBuf {
     Path::new(installed::STATE).join("undo.json")
 }
 
-/// A link stays a link, and its target is edited.
-fn resolved(file: &Path) -> PathBuf {
-    let in_real_directory = || Some(file.parent()?.canonicalize().ok()?.join(file.file_name()?));
-    file.canonicalize().ok().or_else(in_real_directory).unwrap_or(file.to_owned())
+pub fn lock() -> Result<File> {
+    // Only root can open it, so no user can hold setup up.
+    let path = Path::new("/run/gpuguard-setup.lock");
+    let mut options = File::options();
+    std::os::unix::fs::OpenOptionsExt::mode(options.append(true).create(true), 0o600);
+    let file = options.open(path).cannot_at("open", path)?;
+    file.try_lock().map_err(|_| Error("another gpuguard setup is running".into()))?;
+    Ok(file)
 }
 
 #[cfg(test)]
@@ -183,9 +188,10 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().canonicalize().unwrap().join("sshd");
         std::fs::write(&file, "no line end").unwrap();
-        let mut undo = Undo::begin(Mode::Pam, None).unwrap();
-        undo.edit(&file, Reader::Pam, |text| marked::append(text.unwrap(), "ours\n")).unwrap();
-        let written = undo.planned(&file).unwrap().unwrap();
+        let mut undo = Undo::begin(Mode::Pam, None, &Disk).unwrap();
+        undo.edit(&Disk, &file, Reader::Pam, |text| marked::append(text.unwrap(), "ours\n"))
+            .unwrap();
+        let written = undo.planned(&Disk).text(&file).unwrap().unwrap();
         let restored = |text: String| {
             std::fs::write(&file, text).unwrap();
             undo.stock_state().unwrap().files[&file].1.clone().unwrap()

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use gpuguard_cli::files::sshd::{self as files, Directives};
 use gpuguard_cli::files::unit;
 use gpuguard_core::error::Result;
+use gpuguard_host::files::Files;
+use gpuguard_host::system;
 
-use crate::installed::HELPER;
-use crate::system;
+use gpuguard_host::installed::HELPER;
 
 /// sshd's command line in its unit, whose options count for more than its files.
-pub struct Launch(Vec<String>);
+pub struct Launch(pub(super) Vec<String>);
 
 impl Launch {
     pub fn of_this_node() -> Self {
@@ -27,27 +28,24 @@ impl Launch {
         self.values_of('f').pop().unwrap_or(files::MAIN).into()
     }
 
-    /// Every file that sshd reads, and its `-o` options as one more. `read` gives a file's text.
-    pub fn files(
-        &self,
-        read: &dyn Fn(&Path) -> Result<String>,
-    ) -> Result<Vec<(PathBuf, Directives)>> {
-        let mut all = files::files(&self.main_file(), read)?;
-        all.push((
+    /// Every file that sshd reads, and its `-o` options as one more.
+    pub fn files(&self, all: &dyn Files) -> Result<Vec<(PathBuf, Directives)>> {
+        let mut found = files::files(&self.main_file(), all)?;
+        found.push((
             "the command line in sshd's unit".into(),
             Directives::parse(&self.values_of('o').join("\n")),
         ));
-        Ok(all)
+        Ok(found)
     }
 
     /// Whether a ForceCommand names the helper, or a script of the site's that does.
-    pub fn needs_the_helper(&self, read: &dyn Fn(&Path) -> Result<String>) -> Result<bool> {
+    pub fn needs_the_helper(&self, all: &dyn Files) -> Result<bool> {
         let leads_to_it = |word: &str| {
             let script = || system::read_text(word.as_ref()).unwrap_or_default();
             word.contains(HELPER)
                 || word.starts_with('/') && Path::new(word).is_file() && script().contains(HELPER)
         };
-        let files = self.files(read)?;
+        let files = self.files(all)?;
         let commands = files.iter().flat_map(|(_, directives)| directives.all("forcecommand"));
         Ok(commands.flat_map(str::split_whitespace).any(leads_to_it))
     }

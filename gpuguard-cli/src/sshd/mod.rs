@@ -9,9 +9,9 @@ use std::time::SystemTime;
 use gpuguard_cli::files::sshd::Directives;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::settings::Settings;
+use gpuguard_host::system;
 use serde_json::json;
 
-use crate::system;
 pub use launch::Launch;
 use launch::running_unit;
 
@@ -41,6 +41,12 @@ impl Sshd {
         let root = launch.ask("root", "22")?;
         let port = root.get("port").unwrap_or("22").to_owned();
         Ok(Self { user: launch.ask("nobody", &port)?, root, launch, port })
+    }
+
+    #[cfg(test)]
+    pub fn saying(text: &str) -> Self {
+        let (user, root) = (Directives::parse(text), Directives::parse(text));
+        Self { user, root, launch: Launch(Vec::new()), port: String::new() }
     }
 
     pub fn for_user(&self, name: &str) -> Result<Directives> {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::error::Result;
 use gpuguard_core::gpu::variables::{mask_name, ordinal};
@@ -13,13 +14,11 @@ use gpuguard_core::gpu::{Device, Gpu, Inventory};
 use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
 use gpuguard_core::processes::Process;
 use gpuguard_core::record::JobRecord;
-use gpuguard_core::servers;
-use gpuguard_core::slurm::queue::QueuedJob;
-use gpuguard_core::slurm::stepd;
-use gpuguard_core::store::{StandingChoice, Store};
+use gpuguard_core::store::{SavedChoice, Store};
+use gpuguard_host::scheduler::QueuedJob;
+use gpuguard_host::{output, system};
+use gpuguard_login::servers;
 use serde::Serialize;
-
-use crate::system;
 
 /// The records answer nearly everything, so a slow controller is not waited for.
 const CONTROLLER_PATIENCE: Duration = Duration::from_secs(5);
@@ -82,7 +81,7 @@ impl Arguments {
     pub fn run(self) -> Result<()> {
         let report = Report::gather(system::caller())?;
         if self.json {
-            return system::print_json(&report);
+            return output::print_json(&report);
         }
         text::print(&report);
         Ok(())
@@ -94,10 +93,10 @@ impl Report {
         let (store, mut report, mut records) = (Store::of_this_node(), Self::default(), Vec::new());
         let mut choices = BTreeMap::new();
         for owner in if caller == Uid::ROOT { store.owners()? } else { vec![caller] } {
-            choices.insert(owner, store.listing(owner)?.standing_choice);
+            choices.insert(owner, store.listing(owner)?.saved_choice);
             for record in store.jobs_of(owner)? {
                 match record {
-                    Ok(record) if stepd::is_gone(&record.supervisor) => {}
+                    Ok(record) if record.is_abandoned() => {}
                     Ok(record) => records.push(record),
                     Err(error) => report.warnings.push(error.0),
                 }
@@ -105,15 +104,16 @@ impl Report {
         }
         let mut queue = Vec::new();
         if !records.is_empty() {
-            let ids = comma_list(records.iter().map(|job| &job.id));
-            match QueuedJob::fetch(&["--jobs", &ids], CONTROLLER_PATIENCE) {
+            let ids: Vec<_> = records.iter().map(|job| &job.id).collect();
+            match (SCHEDULER.jobs_by_id)(&ids, CONTROLLER_PATIENCE) {
                 Ok(jobs) => queue = jobs,
                 Err(error) => report.warnings.push(format!("the time left is unknown: {error}")),
             }
         }
         let inventory = store.inventory()?.unwrap_or_default();
-        let own_cgroups = Cgroup::all_of("self")?;
-        let current = records.iter().find(|job| job.holds(&own_cgroups)).map(|job| &job.id);
+
+        let current =
+            SCHEDULER.dialect.job_of(&Cgroup::all_of("self")?, &records).map(|job| &job.id);
         for record in &records {
             let queued = queue.iter().find(|job| job.id == record.id.as_str());
             let choice = choices.get(&record.owner).copied().flatten();
@@ -121,7 +121,12 @@ impl Report {
         }
         report.warnings.extend(hidden_gpus(&inventory));
         if caller != Uid::ROOT {
-            report.warnings.extend(servers::elsewhere(caller, &records, current));
+            report.warnings.extend(servers::elsewhere(
+                caller,
+                &records,
+                current,
+                SCHEDULER.dialect,
+            ));
         }
         report.logins = logins(caller, &records);
         Ok(report)
@@ -134,14 +139,13 @@ impl Job {
         queued: Option<&QueuedJob>,
         inventory: &Inventory,
         current: Option<&JobId>,
-        choice: Option<StandingChoice>,
+        choice: Option<SavedChoice>,
     ) -> Self {
         let held = record.gpus.len();
         let asked = queued.and_then(|job| job.gpus_asked).filter(|&asked| asked < held);
         let surplus = asked.filter(|_| held == inventory.gpus.len()).map(|asked| {
             format!(
-                "it asked for {asked} of the GPUs and holds all {held}, because it has the node to itself \
-                 (--exclusive, or an exclusive partition)"
+                "it asked for {asked} of the GPUs and holds all {held}, because it has the node to itself ({})", SCHEDULER.whole_node
             )
         });
         let shortfall = record
@@ -205,8 +209,7 @@ fn logins(caller: Uid, jobs: &[JobRecord]) -> Vec<Login> {
             && sshds.iter().any(|sshd| sshd.pid == process.parent)
     };
     let login = |process: Process| {
-        let cgroups = process.cgroups();
-        let job = jobs.iter().find(|job| job.holds(&cgroups)).map(|job| job.id.clone());
+        let job = SCHEDULER.dialect.job_of(&process.cgroups(), jobs).map(|job| job.id.clone());
         Login { user: system::name_of(process.uid), pid: process.pid, command: process.name, job }
     };
     others.into_iter().filter(is_shown).map(login).collect()

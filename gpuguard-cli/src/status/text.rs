@@ -3,7 +3,7 @@
 use gpuguard_core::ids::comma_list;
 
 use super::{Job, Login, Report, ShownGpu, Step};
-use crate::system::{print_table, say};
+use gpuguard_host::output::{print_table, say};
 
 pub fn print(report: &Report) {
     if report.jobs.is_empty() {

@@ -8,12 +8,13 @@ use std::error::Error;
 use std::process::{Command, ExitCode};
 
 use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Cgroup, Version};
-use gpuguard_core::filter::{Filter, v1, v2};
+use gpuguard_core::cgroup::{Cgroup, Tree, Version, devices_root};
+use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::driver::Drivers;
 use gpuguard_core::gpu::{Device, Gpu, Inventory, variables};
 use gpuguard_core::ids::Idx;
 use gpuguard_core::settings::GpuIds;
+use gpuguard_guard::{v1, v2};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -103,10 +104,10 @@ struct Cage(Cgroup);
 
 impl Cage {
     fn new(filter: &Filter) -> Result<Self> {
-        let root = Cgroup::devices_root();
+        let root = devices_root();
         let own = Cgroup::all_of("self")?
             .into_iter()
-            .find(|cgroup| root.contains(cgroup))
+            .find(|cgroup| cgroup.hierarchy == root.hierarchy)
             .filter(|own| own.directory().exists());
         // A container may see its own cgroup as the root.
         let cgroup = own.unwrap_or(root).child(format!("gpuguard-test-{}", std::process::id()));

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup};
+use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup, gpus};
 
 const COMMANDS: [&str; 4] = [
     "gpus  # those I may open",
@@ -31,7 +31,7 @@ fn main() -> ExitCode {
     node.set_up(&Setup { cluster: Cluster::default(), mode: Mode::Off });
 
     println!("Starting two jobs...");
-    let [bob, alice] = node.start_all([("bob", "--gres=gpu:5"), ("alice", "--gres=gpu:3")]);
+    let [bob, alice] = node.start_all([("bob", gpus(5)), ("alice", gpus(3))]);
     println!("  Bob's job {} holds GPUs {}", bob.id, bob.batch_gpus);
     println!("  Alice's job {} holds GPUs {}", alice.id, alice.batch_gpus);
 

@@ -4,8 +4,8 @@ use std::error::Error;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gpuguard_core::record::Supervisor;
-use gpuguard_core::slurm::stepd::Stepd;
+use gpuguard_root::slurm::Address;
+use gpuguard_root::supervisor::Adopter;
 
 const OPENS: u32 = 20_000;
 
@@ -15,8 +15,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["nothing"] => {}
         // The floor: the least that any guard does which has slurmstepd adopt a login.
         ["adopt", socket, pid] => {
-            let supervisor = Supervisor { pid: pid.parse()?, socket: socket.into() };
-            Stepd::connect(&supervisor, Duration::from_secs(5))?.adopt(std::process::id())?;
+            let stepd = Address { pid: pid.parse()?, socket: socket.into() };
+            stepd.connect(Duration::from_secs(5))?.adopt(std::process::id())?;
         }
         ["nanoseconds-per-open"] => {
             let started = Instant::now();

@@ -1,7 +1,6 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -21,13 +20,7 @@ const BEFORE: &str = "(restrict,|NO-PTY,|no-X11-forwarding,|from=\"a, b\",|,){0,
 const AFTER: &str = "(,pty|,Environment=\"A=b c\"|,){0,2}";
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(0x6b65_7973),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
+        #[test]
     fn options_round_trip(
         command in command(), name in COMMAND, before in BEFORE, after in AFTER,
     ) {

@@ -6,24 +6,21 @@ use gpuguard_core::error::Result;
 use gpuguard_core::settings::{NoJobPolicy, PATH, Settings};
 
 use super::{Mode, Planner, USE_PAM};
-use crate::system;
 
-impl Planner {
+impl Planner<'_> {
     /// Call it once PAM's edits are planned. It compares with the stack as it is now, so each
     /// change is told once.
     pub(super) fn compare_access(&mut self, service: &str, settings: &Settings) -> Result<()> {
-        let (now, planned) = (
-            pam::stack(service, &system::read_text)?,
-            pam::stack(service, &|file| self.pam_text(file))?,
-        );
+        let (now, planned) =
+            (pam::stack(service, self.files)?, pam::stack(service, &self.planned())?);
         let door = |stack, mode| Door {
             stack,
             service,
             settings,
             has_helper: mode == Some(Mode::ForceCommand),
         };
-        let (before, after) = (door(&now, self.earlier_mode), door(&planned, Some(self.mode)));
-        let is_enforcing = self.earlier_mode.is_some_and(|mode| mode != Mode::Audit);
+        let (before, after) = (door(&now, self.node.earlier_mode), door(&planned, Some(self.mode)));
+        let is_enforcing = self.node.earlier_mode.is_some_and(|mode| mode != Mode::Audit);
 
         let Changes { lost, gained } = access::changes(before, after, Visitor::WithoutJob)?;
         let is_the_helpers_doing = || -> Result<bool> {

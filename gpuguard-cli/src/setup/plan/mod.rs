@@ -1,8 +1,9 @@
-//! Works out what a mode needs on this node, and what stands in its way. It changes nothing.
+//! Works out what a mode needs on this node, and what stands in its way. It has no effects: all
+//! that it knows comes from a [`Node`] and from the files that it is given.
 
 mod access;
+mod node;
 mod pam;
-mod slurm;
 mod ssh;
 
 use std::path::Path;
@@ -10,29 +11,31 @@ use std::path::Path;
 use gpuguard_cli::files::marked;
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::settings::{self, Settings};
-use gpuguard_core::slurm::site::Site;
+use gpuguard_host::files::Files;
 
-use super::state::{self, Reader, State};
-use super::{Mode, Undo, accounts, lines};
-use crate::sshd::Sshd;
+use super::state::Reader;
+use super::undo::Undo;
+use super::{accounts, lines};
+use crate::mode::Mode;
+pub use node::Node;
 
 pub const SHARED_CONNECTIONS: &str = "Open sessions go on, but a shared connection (ControlMaster) from before must be made anew to start another.";
 const USE_PAM: &str = "; use --mode pam";
 const LOGIND_DROP_IN: &str = "/etc/systemd/logind.conf.d/gpuguard.conf";
 
 pub struct Plan {
-    pub state: State,
     pub undo: Undo,
+    /// As they will be.
+    pub settings: Settings,
     pub remarks: Vec<String>,
     pub obstacles: Vec<String>,
 }
 
-struct Planner {
+struct Planner<'a> {
     mode: Mode,
+    node: &'a Node,
+    files: &'a dyn Files,
     undo: Undo,
-    sshd: Sshd,
-    /// The mode that was last applied.
-    earlier_mode: Option<Mode>,
     /// Whether the administrator has said in gpuguard.toml who is exempt.
     has_own_exemptions: bool,
     remarks: Vec<String>,
@@ -41,12 +44,12 @@ struct Planner {
 
 impl Plan {
     /// For a node that has no mode yet: ForceCommand mode where that can serve, else PAM mode.
-    pub fn for_a_new_node() -> Result<Self> {
-        let preferred = Self::make(Mode::ForceCommand, None)?;
+    pub fn for_a_new_node(node: &Node, files: &dyn Files) -> Result<Self> {
+        let preferred = Self::make(Mode::ForceCommand, node, files)?;
         if preferred.obstacles.is_empty() {
             return Ok(preferred);
         }
-        let mut plan = Self::make(Mode::Pam, None)?;
+        let mut plan = Self::make(Mode::Pam, node, files)?;
         let only_there =
             preferred.obstacles.iter().filter(|obstacle| !plan.obstacles.contains(obstacle));
         let reasons: Vec<&str> =
@@ -64,23 +67,21 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn make(mode: Mode, earlier: Option<&Undo>) -> Result<Self> {
-        let site = Site::of_this_node().cannot("set up a node on which nobody could log in")?;
-        let sshd = Sshd::ask().cannot("use sshd's present configuration")?;
-        let undo = Undo::begin(mode, earlier)?;
-        let own = undo.planned(settings::PATH.as_ref())?;
-        let has_own_exemptions = own.is_some_and(|text| accounts::has_own_exemptions(&text));
+    pub fn make(mode: Mode, node: &Node, files: &dyn Files) -> Result<Self> {
+        let own = node.undo.planned(files).text(settings::PATH.as_ref())?;
         let mut planner = Planner {
             mode,
-            undo,
-            sshd,
-            earlier_mode: earlier.map(|undo| undo.mode),
-            has_own_exemptions,
+            node,
+            files,
+            undo: node.undo.clone(),
+            has_own_exemptions: own
+                .is_some_and(|text| accounts::has_own_exemptions(&text, &node.first_settings)),
             remarks: Vec::new(),
             obstacles: Vec::new(),
         };
+        planner.undo.mode = mode;
         let settings = planner.settings()?;
-        planner.slurm(&site)?;
+        planner.scheduler()?;
         planner.pam(&settings)?;
         if mode == Mode::ForceCommand {
             planner.force_command(&settings)?;
@@ -88,24 +89,22 @@ impl Plan {
         if mode != Mode::Audit {
             planner.replace(LOGIND_DROP_IN.as_ref(), Reader::Logind, lines::LOGIND)?;
         }
-        let Planner { undo, sshd, mut remarks, obstacles, .. } = planner;
-        if mode != Mode::ForceCommand && earlier.is_some_and(|undo| undo.mode == Mode::ForceCommand)
-        {
+        let Planner { undo, mut remarks, obstacles, .. } = planner;
+        if mode != Mode::ForceCommand && node.earlier_mode == Some(Mode::ForceCommand) {
             remarks.push(SHARED_CONNECTIONS.into());
         }
-        remarks.extend(accounts::remarks(&settings, &sshd));
-        Ok(Self { state: undo.planned_state(), undo, remarks, obstacles })
+        Ok(Self { undo, settings, remarks, obstacles })
     }
 }
 
-impl Planner {
+impl Planner<'_> {
     /// Gives the settings as they will be.
     fn settings(&mut self) -> Result<Settings> {
         let file = Path::new(settings::PATH);
         // As strictly as a login reads it.
-        state::read(file)?;
-        let existing = self.undo.planned(file)?;
-        let theirs = existing.clone().unwrap_or_else(accounts::first_settings);
+        self.files.exact_text(file)?;
+        let existing = self.planned().text(file)?;
+        let theirs = existing.clone().unwrap_or(self.node.first_settings.clone());
         let settings = Settings::parse(&theirs).cannot_at("use", file)?;
         lines::check_names(&settings)?;
         let mut wanted = Vec::new();
@@ -117,7 +116,7 @@ impl Planner {
             ));
         }
         if self.mode == Mode::ForceCommand {
-            let differences = self.sshd.differences(&settings).into_iter();
+            let differences = self.node.sshd.differences(&settings).into_iter();
             wanted.extend(differences.map(|key| {
                 (key.key, (!key.sshds.is_null()).then(|| key.sshds.to_string()), key.advice())
             }));
@@ -137,16 +136,34 @@ impl Planner {
         let text = if ours.is_empty() { theirs } else { marked::append(&theirs, &ours) };
         let settings = Settings::parse(&text).cannot_at("use", file)?;
         if existing.as_ref() != Some(&text) {
-            self.undo.edit(file, Reader::Gpuguard, |_| text)?;
+            self.undo.edit(self.files, file, Reader::Gpuguard, |_| text)?;
         }
         Ok(settings)
     }
 
     fn replace(&mut self, file: &Path, reader: Reader, lines: &str) -> Result<()> {
-        self.undo.edit(file, reader, |old| marked::in_place_of(old.unwrap_or_default(), lines))
+        self.undo.edit(self.files, file, reader, |old| {
+            marked::in_place_of(old.unwrap_or_default(), lines)
+        })
     }
 
-    fn text(&self, file: &Path) -> Result<String> {
-        Ok(self.undo.planned(file)?.unwrap_or_default())
+    fn scheduler(&mut self) -> Result<()> {
+        let needs = &self.node.scheduler;
+        self.obstacles.extend_from_slice(&needs.obstacles);
+        if let Some((file, lines)) = &needs.drop_in {
+            self.replace(file, Reader::Systemd, lines)?;
+        }
+        needs.hook_line.iter().try_for_each(|(file, line)| {
+            self.undo.edit(self.files, file, Reader::Scheduler, |text| {
+                marked::append(text.unwrap_or_default(), line)
+            })
+        })
+    }
+
+    fn planned(&self) -> impl Files {
+        self.undo.planned(self.files)
     }
 }
+
+#[cfg(test)]
+mod tests;

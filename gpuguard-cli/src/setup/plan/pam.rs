@@ -1,30 +1,31 @@
-//! The plan for PAM, taking over from pam_slurm_adopt included.
+//! The plan for PAM, taking over from the scheduler's own module included.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::marked;
 use gpuguard_cli::files::pam::{self, Located, Rule};
 use gpuguard_core::cgroup::Version;
 use gpuguard_core::error::Result;
 use gpuguard_core::fail;
-use gpuguard_core::login::pam_options::Options;
 use gpuguard_core::settings::Settings;
+use gpuguard_host::files::Files;
+use gpuguard_login::pam_options::Options;
 
 use super::{Mode, Planner, Reader, lines};
-use crate::system;
 
 const AUTHSELECT: &str = "/etc/authselect";
 const FENCED_SERVICES: [&str; 5] = ["login", "cron", "crond", "atd", "systemd-user"];
 
-impl Planner {
+impl Planner<'_> {
     pub(super) fn pam(&mut self, settings: &Settings) -> Result<()> {
-        if !self.sshd.user.is_on("usepam") {
+        if !self.node.sshd.user.is_on("usepam") {
             self.obstacles
                 .push("sshd does not use PAM; set UsePAM yes in its configuration".into());
         }
-        let service = self.sshd.pam_service().to_owned();
-        let stack = pam::stack(&service, &|file| self.pam_text(file))?;
+        let service = self.node.sshd.pam_service().to_owned();
+        let stack = pam::stack(&service, &self.planned())?;
         if let Some(own) = stack.iter().find(|line| line.rule.runs(pam::MODULE)) {
             self.obstacles.push(format!(
                 "{} has a {} line that setup did not write; take it out first",
@@ -59,11 +60,11 @@ impl Planner {
             self.take_over(file, &service, &lenient)?;
         }
         self.edit_pam(&service, |text| marked::prepend(text, &account))?;
-        if Version::of_this_node() == Version::V1 {
+        if self.node.version == Version::V1 {
             for service in [&*service]
                 .into_iter()
                 .chain(FENCED_SERVICES)
-                .filter(|name| pam::file_of(name).is_some())
+                .filter(|name| pam::file_of(name, self.files).is_some())
             {
                 self.edit_pam(service, |text| marked::append(text, lines::PAM_FENCE))?;
             }
@@ -83,9 +84,9 @@ impl Planner {
             match Options::parse(std::slice::from_ref(option)) {
                 Ok(_) if is_ours_to_set || carried.contains(option) => {}
                 Ok(_) => carried.push(option.clone()),
-                Err(why) => {
-                    self.remarks.push(format!("Dropped from pam_slurm_adopt's line: {why}."))
-                }
+                Err(why) => self
+                    .remarks
+                    .push(format!("Dropped from {}'s line: {why}.", SCHEDULER.adopting_module)),
             }
         }
         carried
@@ -95,7 +96,7 @@ impl Planner {
         let own_file = in_etc(service.as_ref());
         for line in peers.iter().filter(|line| in_etc(&line.file) != own_file) {
             let own_file = own_file.display();
-            if line.file.canonicalize().is_ok_and(|file| file.starts_with(AUTHSELECT)) {
+            if self.files.resolved(&line.file).starts_with(AUTHSELECT) {
                 self.obstacles.push(format!(
                 "{line} is authselect's, which would refuse or overwrite an edit; move that line from your authselect profile to {own_file}"
             ));
@@ -110,12 +111,10 @@ impl Planner {
     /// Each line gets a successor, so that jumps over it still land where they did. A `sufficient`
     /// one is how users with jobs get past the site's later modules, so ours goes on doing that.
     fn take_over(&mut self, file: &Path, service: &str, options: &[String]) -> Result<()> {
+        let peer = SCHEDULER.adopting_module;
         let replace = |line: &str| match Rule::parse(line).filter(|rule| rule.is_peer_in(service)) {
-            _ if line.contains(pam::PEER) && line.trim_end().ends_with('\\') => {
-                fail!(
-                    "pam_slurm_adopt's line in {} is continued on the next; join the two",
-                    file.display()
-                )
+            _ if line.contains(peer) && line.trim_end().ends_with('\\') => {
+                fail!("{peer}'s line in {} is continued on the next; join the two", file.display())
             }
             Some(rule) if rule.only_refuses() => {
                 Ok(marked::in_place_of(line, "account [default=ignore] pam_permit.so\n"))
@@ -128,25 +127,20 @@ impl Planner {
         let text: Result<String> =
             self.pam_text(file)?.split_inclusive('\n').map(replace).collect();
         let text = text?;
-        self.remarks
-            .push(format!("gpuguard takes over from pam_slurm_adopt in {}.", file.display()));
-        self.undo.edit(&in_etc(file), Reader::Pam, |_| text)
+        self.remarks.push(format!("gpuguard takes over from {peer} in {}.", file.display()));
+        self.undo.edit(self.files, &in_etc(file), Reader::Pam, |_| text)
     }
 
     fn edit_pam(&mut self, service: &str, change: impl FnOnce(&str) -> String) -> Result<()> {
         let file = in_etc(service.as_ref());
         let text = change(&self.pam_text(&file)?);
-        self.undo.edit(&file, Reader::Pam, |_| text)
+        self.undo.edit(self.files, &file, Reader::Pam, |_| text)
     }
 
     /// The distribution's own file is copied to /etc, and never edited.
-    pub(super) fn pam_text(&self, file: &Path) -> Result<String> {
-        let vendors = || {
-            system::read_text(
-                &Path::new(pam::VENDOR_DIRECTORY).join(file.file_name().unwrap_or_default()),
-            )
-        };
-        self.undo.planned(&in_etc(file))?.map_or_else(vendors, Ok)
+    fn pam_text(&self, file: &Path) -> Result<String> {
+        let vendors = Path::new(pam::VENDOR_DIRECTORY).join(file.file_name().unwrap_or_default());
+        Ok(self.planned().text(&in_etc(file))?.or(self.files.text(&vendors)?).unwrap_or_default())
     }
 }
 

@@ -6,41 +6,45 @@ use gpuguard_cli::files::marked;
 use gpuguard_cli::files::sshd::{self as sshd_files, Directives};
 use gpuguard_core::error::Result;
 use gpuguard_core::settings::Settings;
+use gpuguard_host::files::Files;
+use gpuguard_host::installed;
 
 use super::{Planner, Reader, USE_PAM, lines};
-use crate::{installed, selinux};
 
-impl Planner {
+impl Planner<'_> {
     pub(super) fn force_command(&mut self, settings: &Settings) -> Result<()> {
         let mut obstacles: Vec<String> = self
+            .node
             .sshd
             .unreadable_key_sources()
             .map(|source| {
                 format!("sshd has an {source}, whose keys the helper cannot see and would refuse")
             })
             .collect();
-        for (file, directives) in self.sshd.launch.files(&|file| self.text(file))? {
+        for (file, directives) in self.node.sshd.launch.files(&self.planned())? {
             let keywords = directives.conflicts_with(installed::HELPER, settings).into_iter();
             obstacles.extend(keywords.map(|keyword| sshd_files::conflict_in(&file, keyword)));
         }
-        if installed::helper_is_on_nosuid_mount() {
-            obstacles.push(format!("{} is on a nosuid mount", installed::helper().display()));
-        }
-        obstacles.extend(selinux::keeps_users_from_the_helper());
+        obstacles.extend_from_slice(&self.node.helpers_obstacles);
         self.obstacles.extend(obstacles.into_iter().map(|obstacle| obstacle + USE_PAM));
 
-        let forced = lines::force_command(settings, &installed::helper());
-        self.add_to_ssh(&self.sshd.launch.main_file(), Reader::Sshd, lines::ACCEPT_ENV, &forced)?;
-        self.add_to_ssh(sshd_files::CLIENT_MAIN.as_ref(), Reader::Ssh, lines::SEND_ENV, "")
+        let forced = lines::force_command(settings, &self.node.helper);
+        self.add_to_ssh(
+            &self.node.sshd.launch.main_file(),
+            Reader::Sshd,
+            &lines::accept_env(),
+            &forced,
+        )?;
+        self.add_to_ssh(sshd_files::CLIENT_MAIN.as_ref(), Reader::Ssh, &lines::send_env(), "")
     }
 
     /// `first` must come before any Match or Host, and `last` opens one.
     fn add_to_ssh(&mut self, main: &Path, reader: Reader, first: &str, last: &str) -> Result<()> {
         let drop_in = main.with_extension("d").join("gpuguard.conf");
-        if Directives::parse(&self.text(main)?).includes(&drop_in) {
+        if Directives::parse(&self.planned().text(main)?.unwrap_or_default()).includes(&drop_in) {
             return self.replace(&drop_in, reader, &[first, last].concat());
         }
-        self.undo.edit(main, reader, |text| {
+        self.undo.edit(self.files, main, reader, |text| {
             match marked::prepend(text.unwrap_or_default(), first) {
                 text if last.is_empty() => text,
                 text => marked::append(&text, last),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use gpuguard_lab::{Node, Output};
+use gpuguard_lab::{Node, Output, gpus};
 
 use crate::samples::Samples;
 use crate::{ROUNDS, bench};
@@ -99,7 +99,7 @@ fn serve_each_guard(node: &Node) {
 }
 
 fn start_jobs(node: &Node) {
-    node.start_all([("alice", "--gres=gpu:1"), ("bob", "--gres=gpu:1"), ("carol", "--gres=gpu:1")]);
+    node.start_all([("alice", gpus(1)), ("bob", gpus(1)), ("carol", gpus(1))]);
 }
 
 /// Each round has every guard once, and another goes first.

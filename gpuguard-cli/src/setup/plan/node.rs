@@ -1,0 +1,53 @@
+//! What the planner must know of this node, apart from its files.
+
+use std::path::PathBuf;
+
+use gpuguard_cli::SCHEDULER;
+use gpuguard_core::cgroup::Version;
+use gpuguard_core::error::{Context, Result};
+use gpuguard_host::files::Disk;
+use gpuguard_host::installed;
+use gpuguard_host::scheduler::Needs;
+
+use crate::mode::Mode;
+use crate::selinux;
+use crate::setup::accounts;
+use crate::setup::undo::Undo;
+use crate::sshd::Sshd;
+
+pub struct Node {
+    /// The mode that was last applied.
+    pub earlier_mode: Option<Mode>,
+    /// What earlier runs have kept, with no edit planned.
+    pub undo: Undo,
+    pub scheduler: Needs,
+    pub sshd: Sshd,
+    pub version: Version,
+    pub helper: PathBuf,
+    /// What would keep the helper from becoming root.
+    pub helpers_obstacles: Vec<String>,
+    /// gpuguard.toml, should the node have none.
+    pub first_settings: String,
+}
+
+impl Node {
+    pub fn examine(earlier: Option<&Undo>) -> Result<Self> {
+        let (undo, helper) = (Undo::begin(Mode::Audit, earlier, &Disk)?, installed::helper());
+        let scheduler = (SCHEDULER.needs)(&undo.planned(&Disk))?;
+        let nosuid = installed::helper_is_on_nosuid_mount();
+        let nosuid = nosuid.then(|| format!("{} is on a nosuid mount", helper.display()));
+        Ok(Self {
+            earlier_mode: earlier.map(|undo| undo.mode),
+            undo,
+            scheduler,
+            sshd: Sshd::ask().cannot("use sshd's present configuration")?,
+            version: Version::of_this_node(),
+            helper,
+            helpers_obstacles: nosuid
+                .into_iter()
+                .chain(selinux::keeps_users_from_the_helper())
+                .collect(),
+            first_settings: accounts::first_settings(),
+        })
+    }
+}

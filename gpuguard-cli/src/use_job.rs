@@ -1,0 +1,58 @@
+//! `gpuguard use`: saves a choice of job for later logins to this node.
+
+use gpuguard_cli::SCHEDULER;
+use gpuguard_core::error::{Error, Result};
+use gpuguard_core::record::{JobRecord, Named};
+use gpuguard_core::settings::{NoJobPolicy, Settings};
+use gpuguard_core::store::{SavedChoice, Store};
+use gpuguard_host::{output, system};
+use gpuguard_login::{Refusal, selector};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// An id or a name, perhaps with .STEP; or "none" for outside your jobs
+    #[arg(required_unless_present = "clear", value_parser = crate::connect::job_argument)]
+    job: Option<String>,
+    /// Go back to the newest job with GPUs
+    #[arg(long, conflicts_with = "job")]
+    clear: bool,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        let (store, user) = (Store::of_this_node(), system::caller());
+        let jobs = store.readable_jobs_of(user)?;
+        let refused = |refusal: Refusal| Error(refusal.reason(SCHEDULER.dialect));
+        if jobs.is_empty() {
+            return Err(Error(
+                "you have no job on this node; run this on the node where your jobs are".into(),
+            ));
+        }
+        let (choice, effect) = match self.job {
+            None => (SavedChoice::NOTHING, "enter your newest job with GPUs".to_owned()),
+            Some(typed) if selector::means_outside_jobs(&typed) => {
+                if Settings::load()?.no_job != NoJobPolicy::Admit {
+                    return Err(refused(Refusal::OnlyInJobs));
+                }
+                (
+                    SavedChoice::OUTSIDE_JOBS,
+                    "stay outside your jobs, until the last of them ends".into(),
+                )
+            }
+            Some(typed) => {
+                let (job, step) =
+                    selector::select(&jobs, &typed, SCHEDULER.dialect, JobRecord::is_abandoned)
+                        .map_err(refused)?;
+                let narrowed = step
+                    .iter()
+                    .map(|step| format!(" with the GPUs of step {step}"))
+                    .collect::<String>();
+                let choice = SavedChoice::of(&job.id, job.started_ms, step.as_deref());
+                (choice, format!("enter job {}{narrowed}, until it ends", job.label()))
+            }
+        };
+        store.set_saved_choice(user, choice)?;
+        output::say(&format!("Your new logins to this node will {effect}."));
+        Ok(())
+    }
+}

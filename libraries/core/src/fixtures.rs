@@ -1,0 +1,62 @@
+//! Values that the unit tests share.
+
+#![allow(clippy::unwrap_used)]
+
+use crate::dialect::Dialect;
+use crate::gpu::{Device, Gpu, Vendor};
+use crate::ids::{DeviceNumber, Idx, Uid};
+use crate::record::JobRecord;
+
+pub const ALICE: Uid = Uid(1000);
+
+/// A scheduler that is none of the real ones.
+pub static DIALECT: Dialect = Dialect {
+    name: "Batch",
+    submit: "submit",
+    queue: "queue",
+    way_in: ["attach", "--job"],
+    unit_prefix: "batch",
+    job_variable: "BATCH_JOB",
+    gpus_variable: "BATCH_GPUS",
+    describes_a_job: |name| name.starts_with("BATCH_") && name != "BATCH_CONF",
+    named_steps: &["script"],
+    login_step: "logins",
+    job_cgroup: |_| None,
+    is_in_a_task: |_| false,
+    calling_job: |_, _| None,
+};
+
+pub fn device(path: &str, major: u32, minor: u32) -> Device {
+    Device { path: path.into(), number: DeviceNumber { major, minor } }
+}
+
+pub fn nvidia(idx: u32, minor: u32) -> Gpu {
+    let file = device(&format!("/dev/nvidia{minor}"), 195, minor);
+    Gpu { vendor: Some(Vendor::Nvidia), ..Gpu::new(Idx(idx), vec![file]) }
+}
+
+pub fn job(id: u32, started_ms: u64, gpus: &[u32]) -> JobRecord {
+    JobRecord {
+        id: id.into(),
+        owner: ALICE,
+        name: None,
+        started_ms,
+        supervisor: serde_json::from_str(r#"{"pid":1,"socket":"/nonexistent"}"#).unwrap(),
+        cgroups: Default::default(),
+        gpus: gpus.iter().map(|&idx| nvidia(idx, idx)).collect(),
+        shortfall: None,
+        node_vendors: [Vendor::Nvidia].into(),
+        closed: Vec::new(),
+        steps: Default::default(),
+        member: None,
+        spans_nodes: false,
+        unfiltered: false,
+    }
+}
+
+/// Writes a file of a stand-in file system.
+pub fn put(root: &std::path::Path, path: &str, text: &str) {
+    let path = root.join(path);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(path, text).unwrap();
+}

@@ -1,0 +1,13 @@
+//! What makes the kernel the guard: the device filters, the fence, and a record's start and end.
+
+#[allow(unsafe_code)]
+mod bpf;
+pub mod ending;
+pub mod fence;
+mod program;
+mod publish;
+pub mod units;
+pub mod v1;
+pub mod v2;
+
+pub use publish::publish;

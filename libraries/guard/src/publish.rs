@@ -1,0 +1,115 @@
+//! A job's start: its filter goes up, and then its record appears, so that no login gets in ahead.
+
+use gpuguard_core::account::Exemptions;
+use gpuguard_core::cgroup::{Tree, Version};
+use gpuguard_core::dialect::Dialect;
+use gpuguard_core::error::Result;
+use gpuguard_core::fail;
+use gpuguard_core::filter::Filter;
+use gpuguard_core::gpu::{Gpu, Inventory};
+use gpuguard_core::ids::comma_list;
+use gpuguard_core::record::JobRecord;
+use gpuguard_core::settings::Settings;
+use gpuguard_core::store::Store;
+
+use crate::{ending, v1, v2};
+
+/// Call it once the scheduler has set its own device rules. It fills in `closed` and `unfiltered`.
+pub fn publish(
+    store: &Store,
+    mut job: JobRecord,
+    inventory: &Inventory,
+    dialect: &Dialect,
+) -> Result<()> {
+    let mut filter = Filter::for_job(inventory, &job.gpus);
+    if job.shortfall.is_some() {
+        filter = filter.reopenable();
+    }
+    job.unfiltered = Settings::is_auditing();
+    if !job.unfiltered {
+        put_up(&filter, &job)?;
+    }
+    job.closed = filter.closed_files(inventory);
+
+    let records = store.lock(job.owner)?;
+    if let Ok(Some(earlier)) = store.job(job.owner, &job.id) {
+        carry_over(earlier, &mut job, dialect);
+    }
+    records.put(&job)?;
+    let (id, owner, gpus) = (&job.id, job.owner, comma_list(job.idx_set()));
+    match &job.shortfall {
+        None => log::info!("job {id} of uid {owner} holds IDX [{gpus}]"),
+        Some(why) => log::error!("logins to job {id} get only IDX [{gpus}], because {why}"),
+    }
+    Ok(())
+}
+
+fn put_up(filter: &Filter, job: &JobRecord) -> Result<()> {
+    let version = Version::of_this_node();
+    let mut all = job.cgroups.adopted.iter().chain(&job.cgroups.joined);
+    match (version, all.find(|cgroup| version == Version::V2 || cgroup.has_controller("devices"))) {
+        (_, None) => fail!("the devices controller of cgroup v1 is not mounted"),
+        (Version::V2, Some(cgroup)) => {
+            v2::keep_inherited(cgroup)?;
+            v2::apply(cgroup, filter, &Exemptions::default())
+        }
+        (Version::V1, Some(cgroup)) => {
+            if ending::is_ours(cgroup) {
+                cgroup.create()?;
+            }
+            v1::apply(cgroup, filter)?;
+            let own = job.gpus.iter().flat_map(Gpu::all_devices).map(|device| device.number);
+            v1::reopen(
+                cgroup,
+                own.chain(filter.mig_monitor().filter(|&file| !filter.denies(file))),
+            );
+            Ok(())
+        }
+    }
+}
+
+/// Keeps what the job's steps told an earlier record of this run, which may have had fewer GPUs.
+fn carry_over(earlier: JobRecord, job: &mut JobRecord, dialect: &Dialect) {
+    if earlier.supervisor != job.supervisor {
+        return;
+    }
+    for gpu in job.gpus.iter_mut().filter(|gpu| gpu.uuid.is_none()) {
+        let same = earlier.gpus.iter().find(|old| old.devices == gpu.devices);
+        gpu.uuid = same.and_then(|old| old.uuid.clone());
+    }
+    job.name = earlier.name.or(job.name.take());
+    job.member = job.member.take().or(earlier.member);
+    job.steps = earlier.steps;
+    let all = job.idx_set();
+    for &whole in dialect.named_steps {
+        job.steps.entry(whole.into()).and_modify(|step| step.gpus.clone_from(&all));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuguard_core::fixtures::{DIALECT, job};
+    use gpuguard_core::ids::Idx;
+    use gpuguard_core::record::Step;
+
+    use super::*;
+
+    #[test]
+    fn only_a_record_of_the_same_run_is_carried_over() {
+        let mut earlier = JobRecord { name: Some("first".into()), ..job(7, 0, &[5]) };
+        earlier.gpus[0].uuid = Some("MIG-a".into());
+        let step = Step { pid: 1, gpus: [Idx(5)].into() };
+        earlier.steps = [("script".into(), step.clone()), ("0".into(), step)].into();
+        let fresh = JobRecord { name: Some("second".into()), ..job(7, 0, &[5, 6]) };
+
+        let mut again = fresh.clone();
+        carry_over(earlier.clone(), &mut again, &DIALECT);
+        assert_eq!((&again.name, &again.gpus[0]), (&earlier.name, &earlier.gpus[0]));
+        assert_eq!(["script", "0"].map(|step| again.steps[step].gpus.len()), [2, 1]);
+
+        earlier.supervisor = serde_json::from_str(r#"{"pid":2,"socket":"/nonexistent"}"#).unwrap();
+        let mut requeued = fresh.clone();
+        carry_over(earlier, &mut requeued, &DIALECT);
+        assert_eq!(requeued, fresh);
+    }
+}

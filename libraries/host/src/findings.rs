@@ -1,0 +1,89 @@
+//! What doctor finds. docs/troubleshooting.md lists the checks.
+
+use gpuguard_core::error::Result;
+use serde::Serialize;
+
+use crate::output;
+
+pub const SET_UP: &str = "run gpuguard setup --apply";
+
+#[derive(Default, Serialize)]
+pub struct Findings(pub Vec<Finding>);
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: Check,
+    pub level: Level,
+    pub message: String,
+    pub fix: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    Settings,
+    Audit,
+    ConstrainDevices,
+    Release,
+    Plugin,
+    IdxMap,
+    Records,
+    Sshd,
+    Keys,
+    Pam,
+    Helper,
+    Fence,
+    RemoveIpc,
+    Selinux,
+    Prove,
+    /// The scheduler's own settings, under its name in lower case.
+    #[serde(untagged)]
+    Scheduler(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Problem,
+    Advice,
+}
+
+impl Findings {
+    pub fn add(
+        &mut self,
+        check: Check,
+        level: Level,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) {
+        self.0.push(Finding { check, level, message: message.into(), fix: fix.into() });
+    }
+
+    pub fn problem(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+        self.add(check, Level::Problem, message, fix);
+    }
+
+    pub fn advice(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+        self.add(check, Level::Advice, message, fix);
+    }
+
+    /// What cannot be checked does not count as sound.
+    pub fn attempt(&mut self, check: Check, examine: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = examine(self) {
+            self.problem(check, error.0, "mend that, and run gpuguard doctor again");
+        }
+    }
+}
+
+impl Finding {
+    pub fn is_problem(&self) -> bool {
+        self.level == Level::Problem
+    }
+
+    pub fn print(&self) {
+        let check = serde_json::json!(self.check);
+        let level = if self.is_problem() { "PROBLEM" } else { "advice " };
+        output::say(&format!("{level} {}: {}.", check.as_str().unwrap_or_default(), self.message));
+        output::say(&format!("        Fix: {}", self.fix));
+    }
+}

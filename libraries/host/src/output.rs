@@ -1,0 +1,45 @@
+//! What a command prints. Whatever may hold a user's text is made printable.
+
+use std::io::Write;
+
+use gpuguard_core::error::{Context, Result};
+use gpuguard_core::text::printable;
+
+/// A reader that has gone away, as after `| head`, is no error.
+pub fn print(text: &str) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+/// One line, whatever `text` holds.
+pub fn say(text: &str) {
+    print(&(printable(text) + "\n"));
+}
+
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "gpuguard: {}", printable(text));
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value).cannot("encode the report")? + "\n"));
+    Ok(())
+}
+
+/// Lines up the columns of `rows` under `heading`.
+pub fn print_table<const COLUMNS: usize>(
+    indent: &str,
+    heading: [&str; COLUMNS],
+    rows: impl Iterator<Item = [String; COLUMNS]>,
+) {
+    let rows: Vec<_> = [heading.map(str::to_owned)]
+        .into_iter()
+        .chain(rows.map(|row| row.map(|cell| printable(&cell))))
+        .collect();
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    for row in &rows {
+        let cells: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        print(&format!("{indent}{}\n", cells.trim_end()));
+    }
+}

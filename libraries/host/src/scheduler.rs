@@ -1,0 +1,99 @@
+//! The seam between the `gpuguard` command and a scheduler's crate.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpuguard_core::cgroup::Cgroup;
+use gpuguard_core::dialect::Dialect;
+use gpuguard_core::error::Result;
+use gpuguard_core::gpu::{Gpu, Inventory};
+use gpuguard_core::ids::{JobId, Uid};
+use gpuguard_core::record::Named;
+
+use crate::files::Files;
+use crate::findings::Findings;
+
+/// Each scheduler's crate has one.
+pub struct Scheduler {
+    pub dialect: &'static Dialect,
+    /// The name of its daemon on a node.
+    pub daemon: &'static str,
+    /// Its PAM module that adopts logins, from which setup takes over.
+    pub adopting_module: &'static str,
+    /// Its PAM module that admits users with a job, and adopts nothing.
+    pub admitting_module: &'static str,
+    /// How a job comes to have a node to itself.
+    pub whole_node: &'static str,
+
+    /// A user's jobs that run or wait, anywhere in the cluster.
+    pub jobs_of: fn(Uid) -> Result<Vec<QueuedJob>>,
+    pub jobs_by_id: fn(&[&JobId], Duration) -> Result<Vec<QueuedJob>>,
+    /// The scheduler's name for a node need not be one that resolves.
+    pub address_of: fn(node: &str) -> Result<String>,
+    /// Tells a node that the connection from a TCP port is meant for a job.
+    pub announce: fn(job: &str, node: &str, port: u16) -> Result<()>,
+
+    pub daemon_pid: fn() -> Result<u32>,
+    /// This node's GPUs and jobs, also where nothing of gpuguard's is enabled.
+    pub inventory: fn() -> Result<Inventory>,
+    pub running_jobs: fn(&Inventory) -> Result<Vec<RunningJob>>,
+    /// Doctor's checks of the scheduler, its hook and the records.
+    pub examine: fn(&mut Findings),
+
+    /// What setup must do, given the files as they would be without it.
+    pub needs: fn(&dyn Files) -> Result<Needs>,
+    /// Puts our hook for the scheduler's installed release in place.
+    pub select_hook: fn() -> Result<()>,
+    /// Returns once each running job has its record.
+    pub start_recording: fn(has_new_files: bool) -> Result<()>,
+    /// Has the daemon read the files that setup has restored.
+    pub restore: fn() -> Result<()>,
+}
+
+/// A job as the controller describes it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct QueuedJob {
+    pub id: String,
+    pub member: Option<String>,
+    pub name: String,
+    /// What it is doing instead of running, such as `pending (Resources)`.
+    pub not_running: Option<String>,
+    /// Whether it is a part of a job of several parts, and not the first.
+    pub is_later_part: bool,
+    pub nodes: Vec<String>,
+    /// Where its script runs, else the first of `nodes`.
+    pub first_node: Option<String>,
+    pub time_left: String,
+    /// The most GPUs that its request can mean on one node, where that can be told.
+    pub gpus_asked: Option<usize>,
+}
+
+pub struct RunningJob {
+    pub id: JobId,
+    pub owner: Uid,
+    /// The one that has all of its processes.
+    pub cgroup: Cgroup,
+    pub gpus: Vec<Gpu>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Needs {
+    /// What the administrator must do first.
+    pub obstacles: Vec<String>,
+    /// A file for the daemon's systemd unit, and its lines.
+    pub drop_in: Option<(PathBuf, &'static str)>,
+    /// A file of the scheduler's, and the line to add to it.
+    pub hook_line: Option<(PathBuf, String)>,
+}
+
+impl Named for QueuedJob {
+    fn id(&self) -> &str {
+        &self.id
+    }
+    fn member(&self) -> Option<&str> {
+        self.member.as_deref()
+    }
+    fn name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}

@@ -1,0 +1,75 @@
+//! Small effects that several commands share.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant, SystemTime};
+
+use gpuguard_core::account::Account;
+use gpuguard_core::error::{Context, Result};
+use gpuguard_core::fail;
+use gpuguard_core::ids::Uid;
+
+use crate::command;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// A scheduler's health check and cron give a short PATH, or none.
+const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin";
+
+pub fn require_root() -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        fail!("only root can do this");
+    }
+    Ok(())
+}
+
+pub fn caller() -> Uid {
+    Uid(rustix::process::getuid().as_raw())
+}
+
+pub fn name_of(user: Uid) -> String {
+    Account::by_uid(user).map_or(user.to_string(), |account| account.name.to_string_lossy().into())
+}
+
+pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
+    run_patiently(program, arguments, PATIENCE)
+}
+
+pub fn run_patiently(program: &str, arguments: &[&str], patience: Duration) -> Result<String> {
+    let mut program = Command::new(program);
+    program.args(arguments).env("PATH", SYSTEM_PATH);
+    command::output(program, patience)
+}
+
+pub fn unit_property(unit: &str, property: &str) -> Result<String> {
+    Ok(run("systemctl", &["show", "--value", "-p", property, unit])?.trim().to_owned())
+}
+
+/// False in a chroot or a container, such as a node's image is built in. A chroot may have its host's /run.
+pub fn systemd_is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir() && run("systemd-detect-virt", &["--chroot"]).is_err()
+}
+
+/// In a chroot systemctl says yes to any `question`, such as `is-active`.
+pub fn unit_is(unit: &str, question: &str) -> bool {
+    systemd_is_running() && run("systemctl", &[question, unit]).is_ok()
+}
+
+/// Tries `check` until it passes. If it never does, its last error is the cause.
+pub fn wait_until(check: impl Fn() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE / 2;
+    loop {
+        match check() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(100)),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// For a file that is only looked at, where a comment in another encoding does no harm.
+pub fn read_text(path: &Path) -> Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path).cannot_at("read", path)?).into_owned())
+}
+
+pub fn modified(path: &Path) -> Option<SystemTime> {
+    std::fs::metadata(path).and_then(|file| file.modified()).ok()
+}

@@ -1,0 +1,109 @@
+//! One login's effects: reading the user's records, waiting for a job, and asking root.
+
+use std::cell::OnceCell;
+use std::io::{BufRead, BufReader};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use gpuguard_core::account::Account;
+use gpuguard_core::dialect::Dialect;
+use gpuguard_core::error::{Context, Result};
+use gpuguard_core::filter::Filter;
+use gpuguard_core::ids::JobId;
+use gpuguard_core::record::{JobRecord, now_ms};
+use gpuguard_core::settings::{NoJobPolicy, Settings};
+use gpuguard_core::store::Store;
+use gpuguard_root::job::{Failure, Inside};
+use gpuguard_root::serve::{Answer, Request, send};
+
+use crate::choice::{Choice, Chooser, Hints, Jobs, Miss};
+use crate::{Connection, Placement, Refusal, selector};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+pub struct Login<'a> {
+    pub account: Account,
+    pub settings: Settings,
+    pub dialect: &'static Dialect,
+    root: &'a UnixStream,
+    traced_caller: OnceCell<Option<String>>,
+}
+
+impl<'a> Login<'a> {
+    /// `settings` is the file as root has read it.
+    pub fn new(
+        root: &'a UnixStream,
+        dialect: &'static Dialect,
+        account: Account,
+        settings: Result<Vec<u8>>,
+    ) -> Result<Self> {
+        let settings = Settings::from_bytes(settings?)?;
+        Ok(Self { account, settings, dialect, root, traced_caller: OnceCell::new() })
+    }
+
+    /// Waits for a job that is starting, but only where there is one.
+    pub fn choose(&self, hints: Hints<'_>) -> Result<Choice, Refusal> {
+        if hints.wanted.is_some_and(|wanted| wanted.len() > selector::MAX_BYTES) {
+            let limit = selector::MAX_BYTES;
+            return Err(Refusal::Request(format!(
+                "a job's id or name takes at most {limit} bytes."
+            )));
+        }
+        let deadline = Instant::now() + self.settings.start_wait();
+        loop {
+            let listing = Store::of_this_node().listing(self.account.uid);
+            let chooser = Chooser {
+                listing: &listing.map_err(Failure::Damaged)?,
+                jobs: self,
+                hints,
+                dialect: self.dialect,
+                admits_without_job: self.settings.no_job == NoJobPolicy::Admit,
+                may_wait: Instant::now() < deadline,
+                now_ms: now_ms(),
+            };
+            match chooser.choose() {
+                Ok(choice) => return Ok(choice),
+                Err(Miss::ForNow(_)) if chooser.may_wait => std::thread::sleep(LOOK_AGAIN),
+                Err(Miss::ForNow(refusal) | Miss::Final(refusal)) => return Err(refusal),
+            }
+        }
+    }
+
+    /// Has root's process enter the chosen job, or show that the fence closes the GPUs outside it.
+    pub fn enter(&self, choice: Choice, namespaces: bool) -> Result<Placement, Refusal> {
+        let gpu_ids = self.settings.gpu_ids;
+        if let Some(job) = &choice.job {
+            let inside = self.ask(&Request::Enter { job: job.id.clone(), namespaces })?;
+            inside.warning.iter().for_each(|warning| log::warn!("{warning}"));
+            return Ok(Placement::inside(job, &choice, inside, self.dialect, gpu_ids));
+        }
+        let inventory = Store::of_this_node().inventory()?.unwrap_or_default();
+        let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory).into_iter();
+        self.ask(&Request::StayOutside { gpu_files: files.map(|file| file.path).collect() })?;
+        Ok(Placement::outside_jobs(&choice, &inventory, gpu_ids))
+    }
+
+    fn ask(&self, request: &Request) -> Result<Inside, Refusal> {
+        let mut line = String::new();
+        let heard =
+            send(self.root, request).and_then(|()| BufReader::new(self.root).read_line(&mut line));
+        let answer = heard.and_then(|_| Ok(serde_json::from_str::<Answer>(&line)?));
+        Ok(answer.cannot("ask the login's root process")??)
+    }
+}
+
+impl Jobs for Login<'_> {
+    fn record(&self, id: &JobId) -> Result<Option<JobRecord>> {
+        Store::of_this_node().job(self.account.uid, id)
+    }
+
+    fn check(&self, id: &JobId) -> Result<(), Refusal> {
+        self.ask(&Request::Check { job: id.clone(), seconds: self.settings.answer_seconds })
+            .map(drop)
+    }
+
+    fn traced_caller(&self, Connection { from, to }: Connection) -> Option<String> {
+        let trace = || (self.dialect.calling_job)([from, to], self.settings.caller_wait());
+        self.traced_caller.get_or_init(trace).clone()
+    }
+}

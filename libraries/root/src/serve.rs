@@ -1,0 +1,97 @@
+//! The line between root and the rest of a login.
+//!
+//! A child gives up root, and does all the reading, choosing and wording. This process stays root
+//! and answers its requests, which are lines of JSON. It is this process that enters the job.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Result};
+use crate::job::{CheckedJob, Failure, Inside};
+use crate::record::JobId;
+use crate::sys::{self, Child, User};
+use crate::{fail, outside};
+
+/// For all requests together. The largest environment that a program can have fits.
+const MAX_BYTES: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Whether the settings exempt the account. It counts only as the first request, which the
+    /// child makes before it has read anything of the user's. It gets no answer.
+    Exempt(bool),
+    /// Is this a running job of the user's? Its supervisor has `seconds` for each answer.
+    Check { job: JobId, seconds: u64 },
+    /// Enter the job that was checked last.
+    Enter { job: JobId, namespaces: bool },
+    /// Enter no job, if the fence closes these files.
+    StayOutside { gpu_files: Vec<PathBuf> },
+    /// The child's last word, for the helper or the PAM module.
+    Report(Result<String>),
+}
+
+pub type Answer = Result<Inside, Failure>;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Served {
+    pub exempt: bool,
+    /// `Some(false)` ends the login, whatever the report says.
+    pub confined: Option<bool>,
+    pub report: String,
+}
+
+/// Runs `unprivileged` in a child as `user`, and serves it until it has returned its report.
+pub fn serve(user: User, unprivileged: impl FnOnce(&UnixStream) -> String) -> Result<Served> {
+    let child = Child::start(|socket| {
+        let report = sys::become_untraceable(user).cannot("act as the user");
+        let _ = send(socket, &Request::Report(report.map(|()| unprivileged(socket))));
+    });
+    answer_all(user, &child.cannot("start the login's own process")?.socket)
+}
+
+pub fn answer_all(user: User, socket: &UnixStream) -> Result<Served> {
+    let (mut served, mut checked) = (Served::default(), None);
+    for (number, line) in BufReader::new(socket.take(MAX_BYTES)).lines().enumerate() {
+        let request = line.and_then(|line| Ok(serde_json::from_str(&line)?));
+        let answer: Answer = match request.cannot("hear the login's own process")? {
+            Request::Report(report) => return Ok(Served { report: report?, ..served }),
+            Request::Exempt(exempt) => {
+                served.exempt |= exempt && number == 0;
+                continue;
+            }
+            _ if served.confined.is_some() => fail!("a login is placed only once"),
+            Request::Check { job, seconds } => {
+                let job = CheckedJob::check(user.uid, &job, Duration::from_secs(seconds.min(60)));
+                job.map(|job| checked = Some(job)).map(|()| Inside::default())
+            }
+            Request::Enter { job, namespaces } => {
+                let checked = checked.take().filter(|checked| checked.record.id == job);
+                let entered = checked.map_or(Err(Failure::Stale(job)), |job| job.enter(namespaces));
+                served.confined = Some(entered.is_ok());
+                entered
+            }
+            Request::StayOutside { gpu_files } => {
+                let is_fenced = *served.confined.insert(outside::is_fenced(user, &gpu_files)?);
+                is_fenced.then(Inside::default).ok_or(Failure::Unfenced)
+            }
+        };
+        send(socket, &answer).cannot("answer the login's own process")?;
+    }
+    fail!("the login's own process ended early")
+}
+
+pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    sys::send(socket, (serde_json::to_string(message)? + "\n").as_bytes())
+}
+
+/// Whether a PAM line with these arguments acts in `service`, which libpam gives in lower case.
+/// It is asked before anything else, so that no other program is made to fork.
+pub fn pam_line_applies(arguments: &[String], service: &str) -> bool {
+    let words: Vec<String> = arguments.iter().map(|word| word.to_lowercase()).collect();
+    let named = words.iter().rev().find_map(|word| word.strip_prefix("service="));
+    words.contains(&"fence".into()) || ["*", "", service].contains(&named.unwrap_or("sshd"))
+}

@@ -1,0 +1,115 @@
+//! Setup's part for Slurm: what it must be running with, the plugin's line, and restarting slurmd.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gpuguard_core::cgroup::Version;
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::fail;
+use gpuguard_core::store::Store;
+use gpuguard_host::files::Files;
+use gpuguard_host::scheduler::Needs;
+use gpuguard_host::{output, system};
+
+use crate::site::{Site, Slurmd, release_of};
+use crate::{doctor, plugin, running};
+
+const LEARNING_PATIENCE: Duration = Duration::from_secs(150);
+const DELEGATE_DROP_IN: &str = "/etc/systemd/system/slurmd.service.d/gpuguard-delegate.conf";
+/// statfs's numbers for ext, XFS, Btrfs, F2FS, ZFS, tmpfs, ramfs and overlay.
+const LOCAL_FILE_SYSTEMS: [u32; 8] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0xf2f5_2010,
+    0x2fc1_2fc1,
+    0x0102_1994,
+    0x8584_58f6,
+    0x794c_7630,
+];
+
+pub fn needs(files: &dyn Files) -> Result<Needs> {
+    let site = Site::of_this_node().cannot("set up a node on which nobody could log in")?;
+    let running = site.settings.as_ref().cannot("learn Slurm's settings")?;
+    let unmet =
+        doctor::unmet_requirements(running).map(|(message, fix)| format!("{message}; {fix}"));
+    let mut needs = Needs { obstacles: unmet.collect(), ..Needs::default() };
+    let plugin = plugin::for_release(&release_of(&site.slurmd.program)?);
+    needs.obstacles.extend(plugin.err().map(|error| error.0));
+    if Version::of_this_node() == Version::V1 {
+        if system::unit_property("slurmd", "KillMode")? != "process" {
+            let why = "restarting slurmd would kill its jobs; give slurmd.service KillMode=process";
+            needs.obstacles.push(why.into());
+        }
+        // Without it, systemd may move a job's processes out of their devices cgroup at any reload.
+        if Path::new(DELEGATE_DROP_IN).exists() || !doctor::slurmd_is_delegated()? {
+            needs.drop_in = Some((DELEGATE_DROP_IN.into(), "[Service]\nDelegate=yes\n"));
+        }
+    }
+
+    let (file, line) = (site.plugstack(), format!("optional {}", plugin::link().display()));
+    if plugin::is_listed(files, &file)? {
+        return Ok(needs);
+    }
+    let target = plugin::drop_in(&file, &files.text(&file)?.unwrap_or_default()).unwrap_or(file);
+    let (reason, and_then) = match site.is_configless {
+        true => (Some("comes from the controller"), " and run scontrol reconfigure"),
+        false => (why_not_ours(&target), ""),
+    };
+    match reason {
+        None => needs.hook_line = Some((target, line + "\n")),
+        Some(reason) => needs.obstacles.push(format!(
+            "Slurm's configuration in {} {reason}. Add this line to plugstack.conf at its source{and_then}, then run setup again: {line}",
+            site.directory.display(),
+        )),
+    }
+    Ok(needs)
+}
+
+pub fn start_recording(has_new_files: bool) -> Result<()> {
+    let store = Store::of_this_node();
+    plugin::select()?;
+    store.wait_while_learning(LEARNING_PATIENCE);
+    if !has_new_files && plugin_is_at_work().is_ok() {
+        return Ok(());
+    }
+    let before = system::modified(&store.inventory_path());
+    restart_slurmd()?;
+    store.wait_while_learning(LEARNING_PATIENCE);
+    system::wait_until(|| match system::modified(&store.inventory_path()) > before {
+        true => plugin_is_at_work(),
+        false => Err(Error("the plugin did not learn this node's GPUs; see slurmd's log".into())),
+    })
+}
+
+/// A slurmd that we brought down comes back, and one that its owner stopped stays so.
+pub fn restore() -> Result<()> {
+    let is_wanted = Slurmd::running().is_ok() || system::unit_is("slurmd", "is-failed");
+    if is_wanted { restart_slurmd() } else { Ok(()) }
+}
+
+fn restart_slurmd() -> Result<()> {
+    output::say("Restarting slurmd; the jobs keep running.");
+    system::run("systemctl", &["restart", "slurmd"]).map(drop)
+}
+
+fn plugin_is_at_work() -> Result<()> {
+    if Slurmd::running()?.loaded_plugin().is_none() || Store::of_this_node().inventory()?.is_none()
+    {
+        fail!("slurmd has not loaded the plugin; see its log");
+    }
+    match running::unrecorded_jobs(0)?.first() {
+        Some(job) => fail!("job {job} did not get a record; see slurmd's log"),
+        None => Ok(()),
+    }
+}
+
+/// Other nodes would load the plugin from a shared file, with or without the package.
+fn why_not_ours(file: &Path) -> Option<&'static str> {
+    let existing = file.ancestors().find(|path| path.exists())?;
+    if rustix::fs::statvfs(existing).ok()?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+        return Some("is read-only");
+    }
+    let kind = rustix::fs::statfs(existing).ok()?.f_type as u32;
+    (!LOCAL_FILE_SYSTEMS.contains(&kind)).then_some("is on a shared file system")
+}

@@ -1,0 +1,126 @@
+//! What the module decides, in a child that runs as the user.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+
+use gpuguard_core::account::{Account, Exemptions};
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::gpu::variables::MASKS;
+use gpuguard_core::logging;
+use gpuguard_login::pam_options::Options;
+use gpuguard_login::{ADMITTED, Choice, Connection, Hints, Login, Refusal, Visitor, Why};
+use gpuguard_root::serve::{Request, send};
+use serde::{Deserialize, Serialize};
+
+use crate::DIALECT;
+
+/// Root writes the lines, so that the journal shows them as root's and under sshd's pid.
+static LOG: Mutex<Vec<(i32, String)>> = Mutex::new(Vec::new());
+
+/// What libpam has said.
+pub struct Call {
+    pub user: String,
+    pub arguments: Vec<String>,
+    pub is_session: bool,
+    pub connection: Option<String>,
+    pub admitted: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Verdict {
+    pub answer: Answer,
+    /// `NAME=VALUE` sets a variable, and `NAME` removes it.
+    pub variables: Vec<String>,
+    pub messages: Vec<String>,
+    pub log: Vec<(i32, String)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Admit,
+    Ignore,
+    #[default]
+    Refuse,
+}
+
+/// Gives a [`Verdict`] as JSON.
+pub fn decide(root: &UnixStream, call: &Call, settings: Result<Vec<u8>>) -> String {
+    logging::install(|level, line| {
+        if let (Some(priority), Ok(mut log)) = (logging::priority(level), LOG.lock()) {
+            log.push((priority, line.into()));
+        }
+    });
+    let connection = call.connection.as_deref().and_then(Connection::parse);
+    let source = connection.map(|connection| connection.from.ip());
+    let visitor = Visitor { user: (&call.user).into(), source, dialect: DIALECT };
+    let decide = || {
+        let account = Account::by_name(&call.user)?;
+        let options = Options::parse(&call.arguments).map_err(Error)?;
+        let login = Login::new(root, DIALECT, account, settings)?;
+        if Exemptions::cover(&login.account, &login.settings) {
+            send(root, &Request::Exempt(true)).cannot("tell the login's root process")?;
+            return Ok(Answer::Ignore.into());
+        }
+        match call.is_session {
+            false if login.settings.audit => {
+                visitor.audited(login.choose(Hints::default()));
+                Ok(Answer::Ignore.into())
+            }
+            false => admit(&login, &options),
+            true if login.settings.audit || options.fence_only => Ok(Answer::Admit.into()),
+            true => adopt(&login, &options, call.admitted.as_deref(), connection, &visitor),
+        }
+    };
+    let mut verdict = decide().unwrap_or_else(|refusal| {
+        visitor.refused(&refusal);
+        Verdict { messages: vec![refusal.sentence(DIALECT)], ..Answer::Refuse.into() }
+    });
+    verdict.log = LOG.lock().map(|log| log.clone()).unwrap_or_default();
+    serde_json::to_string(&verdict).unwrap_or_default()
+}
+
+fn admit(login: &Login<'_>, options: &Options) -> Result<Verdict, Refusal> {
+    match login.choose(Hints::default()) {
+        Ok(Choice { why: Why::NoJob, .. }) if options.ignore_no_job => Ok(Answer::Ignore.into()),
+        Ok(Choice { why: Why::NoJob, .. }) => Ok(Answer::Admit.into()),
+        Ok(_) => {
+            let variables = vec![format!("{ADMITTED}={}", options.for_session())];
+            Ok(Verdict { variables, ..Answer::Admit.into() })
+        }
+        Err(refusal) if refusal.means_no_job() && options.ignore_no_job => {
+            Ok(Answer::Ignore.into())
+        }
+        Err(refusal) => Err(refusal),
+    }
+}
+
+fn adopt(
+    login: &Login<'_>,
+    options: &Options,
+    admitted: Option<&str>,
+    connection: Option<Connection>,
+    visitor: &Visitor,
+) -> Result<Verdict, Refusal> {
+    let options = options.with(admitted.unwrap_or_default());
+    let choice = match login.choose(Hints { connection, ..Hints::default() }) {
+        // Another module of the account stack let this user in without a job.
+        Err(refusal) if refusal.means_no_job() && admitted.is_none() => {
+            Choice::outside_jobs(Why::NoJob)
+        }
+        choice => choice?,
+    };
+    let placement = login.enter(choice, options.join_container)?;
+    let removed = MASKS.into_iter().chain([ADMITTED]).map(str::to_owned);
+    let set = placement.x11.iter().filter(|_| options.x11).chain(&placement.variables);
+    let variables = removed.chain(set.map(|(name, value)| format!("{name}={value}"))).collect();
+    log::info!("{}", visitor.admitted(&placement));
+    // sshd shows PAM's messages only to a login that has no command.
+    let messages = placement.greeting(login, false).into_iter().chain(placement.notice).collect();
+    Ok(Verdict { variables, messages, ..Answer::Admit.into() })
+}
+
+impl From<Answer> for Verdict {
+    fn from(answer: Answer) -> Self {
+        Self { answer, ..Self::default() }
+    }
+}
