@@ -2,7 +2,7 @@
 //! batch script under `ConstrainDevices=yes`, for the same IDX.
 
 use fastrand::Rng;
-use gpuguard_lab::{Cell, Cluster, Node};
+use gpuguard_lab::{Cell, Cluster, Node, slurm_job};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -30,7 +30,7 @@ fn more_layouts(node: &Node) {
 struct Layout {
     cluster: Cluster,
     listed: Vec<u32>,
-    requests: Vec<u32>,
+    requests: Vec<String>,
 }
 
 fn random_layout(seed: u64) -> Layout {
@@ -84,7 +84,7 @@ fn random_layout(seed: u64) -> Layout {
             total -= types.len() as u32;
         } else {
             let count = random.u32(total.min(1)..=total.min(3));
-            requests.push(count);
+            requests.push(if count == 0 { String::new() } else { format!("--gres=gpu:{count}") });
             total -= count;
         }
     }
@@ -95,7 +95,7 @@ fn compare(node: &Node, seed: u64) {
     let Layout { cluster, listed, requests } = random_layout(seed);
     let context = format!("seed {seed}: Gres={}\n{}{requests:?}", cluster.gres, cluster.gres_conf);
     let jobs: Vec<_> =
-        USERS.into_iter().zip(requests.into_iter().map(gpuguard_lab::gpus)).collect();
+        USERS.into_iter().zip(requests.iter().map(|options| slurm_job(options))).collect();
     let slurms_idx = || node.root("scontrol -d show job | grep -E '^ +Nodes=' | grep -o 'GRES=.*'");
 
     node.set_cluster(&cluster);
