@@ -13,8 +13,8 @@ use pam::constants::{PAM_ERROR_MSG, PAM_TEXT_INFO, PamFlag, PamMessageStyle};
 use pam::items::Service;
 use pam::module::{PamHandle, PamHooks};
 
-use crate::DIALECT;
-use crate::as_user::{self, Answer, Call, Verdict};
+use crate::verdict::{Answer, Call, Verdict};
+use crate::{DIALECT, as_user};
 
 #[link(name = "pam")]
 unsafe extern "C" {

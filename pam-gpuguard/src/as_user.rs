@@ -10,38 +10,12 @@ use gpuguard_core::logging;
 use gpuguard_login::pam_options::Options;
 use gpuguard_login::{ADMITTED, Choice, Connection, Hints, Login, Refusal, Visitor, Why};
 use gpuguard_root::serve::{Request, send};
-use serde::{Deserialize, Serialize};
 
 use crate::DIALECT;
+use crate::verdict::{Answer, Call, Verdict};
 
 /// Root writes the lines, so that the journal shows them as root's and under sshd's pid.
 static LOG: Mutex<Vec<(i32, String)>> = Mutex::new(Vec::new());
-
-/// What libpam has said.
-pub struct Call {
-    pub user: String,
-    pub arguments: Vec<String>,
-    pub is_session: bool,
-    pub connection: Option<String>,
-    pub admitted: Option<String>,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub struct Verdict {
-    pub answer: Answer,
-    /// `NAME=VALUE` sets a variable, and `NAME` removes it.
-    pub variables: Vec<String>,
-    pub messages: Vec<String>,
-    pub log: Vec<(i32, String)>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub enum Answer {
-    Admit,
-    Ignore,
-    #[default]
-    Refuse,
-}
 
 /// Gives a [`Verdict`] as JSON.
 pub fn decide(root: &UnixStream, call: &Call, settings: Result<Vec<u8>>) -> String {

@@ -7,5 +7,6 @@
 #[allow(unsafe_code)]
 mod as_root;
 mod as_user;
+mod verdict;
 
 static DIALECT: &gpuguard_core::dialect::Dialect = &gpuguard_slurm::DIALECT;

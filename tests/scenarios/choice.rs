@@ -9,7 +9,7 @@ pub fn all() -> Vec<Scenario> {
     let slow_prolog = |_| Cluster::holding_in("prolog");
     vec![
         scenario!(a_login_can_name_its_job).quick_on_v2().constrained_or_not(),
-        scenario!(a_standing_choice_ends_with_its_job)
+        scenario!(a_saved_choice_ends_with_its_job)
             .quick_on_v1()
             .modes(&[Mode::Pam, Mode::ForceCommand])
             .on_every_site(),
@@ -75,7 +75,7 @@ fn a_login_can_name_its_job(node: &Node) {
     ));
 }
 
-fn a_standing_choice_ends_with_its_job(node: &Node) {
+fn a_saved_choice_ends_with_its_job(node: &Node) {
     let [Job { id: train, .. }, Job { id: eval, .. }] = start_train_and_eval(node);
     let newest = format!("{eval} 3 cuda=0");
     let login = || node.ssh("alice", WHERE).quiet();
