@@ -37,7 +37,7 @@ install-built:
 	install -D -m 644 $(BUILT)/completions/bash $(TO)/share/bash-completion/completions/gpuguard
 	install -D -m 644 $(BUILT)/completions/zsh $(TO)/share/zsh/$(ZSH_DIR)/_gpuguard
 	install -D -m 644 $(BUILT)/completions/fish $(TO)/share/fish/vendor_completions.d/gpuguard.fish
-	install -D -m 644 -t $(TO)/share/doc/gpuguard README.md SECURITY.md LICENSE-*
+	install -D -m 644 -t $(TO)/share/doc/gpuguard README.md SECURITY.md CONTRIBUTING.md LICENSE-*
 	install -D -m 644 -t $(TO)/share/doc/gpuguard/docs docs/*.md
 	install -D -m 644 -t $(TO)/share/doc/gpuguard/slurm-conf-examples slurm-conf-examples/*
 	[ -n "$(DESTDIR)" ] || sh packaging/deb/postinst configure "" $(PREFIX)
