@@ -16,5 +16,7 @@ mod user_rc;
 static DIALECT: &gpuguard_core::dialect::Dialect = &gpuguard_slurm::DIALECT;
 
 fn main() -> std::process::ExitCode {
-    session::run(as_root::run(admission::decide))
+    // `decide` runs in a child that has given up root.
+    let entered = as_root::run(admission::decide);
+    session::run(entered)
 }

@@ -31,8 +31,10 @@ pub fn decide(root: &UnixStream, call: &Call, settings: Result<Vec<u8>>) -> Stri
         let account = Account::by_name(&call.user)?;
         let options = Options::parse(&call.arguments).map_err(Error)?;
         let login = Login::new(root, DIALECT, account, settings)?;
-        if Exemptions::cover(&login.account, &login.settings) {
-            send(root, &Request::Exempt(true)).cannot("tell the login's root process")?;
+        let is_exempt = Exemptions::cover(&login.account, &login.settings);
+        // Said either way, so that nothing which is read later can claim it.
+        send(root, &Request::Exempt(is_exempt)).cannot("tell the login's root process")?;
+        if is_exempt {
             return Ok(Answer::Ignore.into());
         }
         match call.is_session {
@@ -96,5 +98,29 @@ fn adopt(
 impl From<Answer> for Verdict {
     fn from(answer: Answer) -> Self {
         Self { answer, ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use gpuguard_core::ids::Uid;
+
+    use super::*;
+
+    #[test]
+    fn the_first_request_says_whether_the_account_is_exempt() {
+        let user = Account::by_uid(Uid(65534)).unwrap().name.into_string().unwrap();
+        for (exempt, first) in [(&*user, "{\"Exempt\":true}\n"), ("", "{\"Exempt\":false}\n")] {
+            let (mut roots, childs) = UnixStream::pair().unwrap();
+            let (user, arguments) = (user.clone(), vec!["fence".into()]);
+            let call = Call { user, arguments, is_session: true, connection: None, admitted: None };
+            decide(&childs, &call, Ok(format!("exempt_users = ['{exempt}']").into()));
+            drop(childs);
+            let mut said = String::new();
+            roots.read_to_string(&mut said).unwrap();
+            assert_eq!(said, first);
+        }
     }
 }

@@ -14,7 +14,7 @@ use gpuguard_core::record::{JobRecord, now_ms};
 use gpuguard_core::settings::{NoJobPolicy, Settings};
 use gpuguard_core::store::Store;
 use gpuguard_root::job::{Failure, Inside};
-use gpuguard_root::serve::{Answer, Request, send};
+use gpuguard_root::serve::{Reply, Request, send};
 
 use crate::choice::{Choice, Chooser, Hints, Jobs, Miss};
 use crate::{Connection, Placement, Refusal, selector};
@@ -87,7 +87,7 @@ impl<'a> Login<'a> {
         let mut line = String::new();
         let heard =
             send(self.root, request).and_then(|()| BufReader::new(self.root).read_line(&mut line));
-        let answer = heard.and_then(|_| Ok(serde_json::from_str::<Answer>(&line)?));
+        let answer = heard.and_then(|_| Ok(serde_json::from_str::<Reply>(&line)?));
         Ok(answer.cannot("ask the login's root process")??)
     }
 }

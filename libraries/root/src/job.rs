@@ -8,10 +8,10 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::adopter::Adopter;
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result};
 use crate::record::{Gpu, JobId, Record};
-use crate::supervisor::Adopter;
 use crate::{fail, namespaces};
 
 /// Why root turned a request down.
@@ -35,7 +35,7 @@ pub struct CheckedJob {
 /// What only a process inside the job can tell.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Inside {
-    /// The IDX of each of the job's GPUs that some other rule of the node closes.
+    /// The scheduler's index of each of the job's GPUs that some other rule of the node closes.
     pub withheld: Vec<u32>,
     pub x11: Option<(i32, Option<String>)>,
     /// The `CLONE_NEW*` flags of the namespaces that were joined.

@@ -1,8 +1,6 @@
 //! All that runs as root in a login. SECURITY.md gives the order in which to read it.
-//!
-//! Root takes a uid from the kernel or from PAM, and a job's id from a child that has given up
-//! root. It reads only files that root alone can write, and talks only to root's processes.
 
+pub mod adopter;
 pub mod cgroup;
 pub mod error;
 pub mod job;

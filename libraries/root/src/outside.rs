@@ -16,7 +16,7 @@ pub const FENCE_PIN: &str = "gpuguard-fence";
 /// A child asks, so that the caller, which may be sshd, never takes the user's identity.
 pub fn is_fenced(user: User, files: &[PathBuf]) -> Result<bool> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let probe = Child::start(|socket| {
+    let probe = Child::start(5, |socket| {
         // A filter goes by the real ids. Root's capabilities stay, to get past a file's mode, and
         // so does its saved id, so that the user cannot trace this process.
         let closed = thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)

@@ -18,11 +18,13 @@ use crate::{fail, outside};
 
 /// For all requests together. The largest environment that a program can have fits.
 const MAX_BYTES: u64 = 64 << 20;
+/// More than the longest waits that the settings allow.
+const MAX_SILENT_SECONDS: u64 = 150;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Whether the settings exempt the account. It counts only as the first request, which the
-    /// child makes before it has read anything of the user's. It gets no answer.
+    /// Whether the settings exempt the account. It counts only as the first request, which PAM's
+    /// child always makes before it reads anything of the user's. It gets no reply.
     Exempt(bool),
     /// Is this a running job of the user's? Its supervisor has `seconds` for each answer.
     Check { job: JobId, seconds: u64 },
@@ -34,7 +36,7 @@ pub enum Request {
     Report(Result<String>),
 }
 
-pub type Answer = Result<Inside, Failure>;
+pub type Reply = Result<Inside, Failure>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Served {
@@ -46,7 +48,7 @@ pub struct Served {
 
 /// Runs `unprivileged` in a child as `user`, and serves it until it has returned its report.
 pub fn serve(user: User, unprivileged: impl FnOnce(&UnixStream) -> String) -> Result<Served> {
-    let child = Child::start(|socket| {
+    let child = Child::start(MAX_SILENT_SECONDS, |socket| {
         let report = sys::become_untraceable(user).cannot("act as the user");
         let _ = send(socket, &Request::Report(report.map(|()| unprivileged(socket))));
     });
@@ -57,7 +59,7 @@ pub fn answer_all(user: User, socket: &UnixStream) -> Result<Served> {
     let (mut served, mut checked) = (Served::default(), None);
     for (number, line) in BufReader::new(socket.take(MAX_BYTES)).lines().enumerate() {
         let request = line.and_then(|line| Ok(serde_json::from_str(&line)?));
-        let answer: Answer = match request.cannot("hear the login's own process")? {
+        let answer: Reply = match request.cannot("hear the login's own process")? {
             Request::Report(report) => return Ok(Served { report: report?, ..served }),
             Request::Exempt(exempt) => {
                 served.exempt |= exempt && number == 0;
@@ -89,7 +91,7 @@ pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 }
 
 /// Whether a PAM line with these arguments acts in `service`, which libpam gives in lower case.
-/// It is asked before anything else, so that no other program is made to fork.
+/// A `fence` line, which only lets exempt accounts out of the fence, acts in every service.
 pub fn pam_line_applies(arguments: &[String], service: &str) -> bool {
     let words: Vec<String> = arguments.iter().map(|word| word.to_lowercase()).collect();
     let named = words.iter().rev().find_map(|word| word.strip_prefix("service="));

@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
-use crate::supervisor::Adopter;
+use crate::adopter::Adopter;
 use crate::sys;
 
 /// A stepd has only a lower bound on its client's version.

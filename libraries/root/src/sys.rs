@@ -4,6 +4,7 @@ use std::io::{Error, Result};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
@@ -26,14 +27,14 @@ pub fn give_up_root(uid: u32) -> Result<()> {
 }
 
 /// For a [`Child`], whose memory may be sshd's. The user can stop or kill it, but not look into it:
-/// it is not dumpable, and its saved group, nogroup, is not the user's even before that is set.
+/// it is not dumpable, and its saved group is not the user's even before that is set.
 pub fn become_untraceable(user: User) -> Result<()> {
     if process::geteuid().is_root() {
         if !user.owns_groups {
             thread::set_thread_groups(&[])?;
         }
         let gid = Gid::from_raw(user.gid);
-        thread::set_thread_res_gid(gid, gid, Gid::from_raw(65534))?;
+        thread::set_thread_res_gid(gid, gid, Gid::from_raw(65534 - u32::from(user.gid == 65534)))?;
         give_up_root(user.uid)?;
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     }
@@ -47,9 +48,11 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn start(work: impl FnOnce(&UnixStream)) -> Result<Self> {
+    /// Its user can stop it, so a read gives up after `seconds`.
+    pub fn start(seconds: u64, work: impl FnOnce(&UnixStream)) -> Result<Self> {
         let (socket, childs) = UnixStream::pair()?;
-        // SAFETY: the helper and sshd have one thread, so the child may do whatever they could.
+        socket.set_read_timeout(Some(Duration::from_secs(seconds)))?;
+        // SAFETY: the helper and PAM's hosts have one thread, so the child may do what they could.
         if let Some(pid) = Pid::from_raw(check(unsafe { libc::fork() })?) {
             return Ok(Self { pid, socket });
         }
@@ -68,8 +71,12 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let _ = self.socket.shutdown(std::net::Shutdown::Both);
-        let _ = retry_on_intr(|| process::waitpid(Some(self.pid), WaitOptions::empty()));
+        // Only a child that nobody has reaped still owns its pid.
+        if let Ok(None) = process::waitpid(Some(self.pid), WaitOptions::NOHANG) {
+            let _ = process::kill_process(self.pid, Signal::KILL);
+            let _ = self.socket.shutdown(std::net::Shutdown::Both);
+            let _ = retry_on_intr(|| process::waitpid(Some(self.pid), WaitOptions::empty()));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use gpuguard_root::serve::{answer_all, pam_line_applies};
-use gpuguard_root::sys::User;
+use gpuguard_root::sys::{Child, User};
 
 const DONE: &str = r#"{"Report":{"Ok":"done"}}"#;
 const EXEMPT: &str = r#"{"Exempt":true}"#;
@@ -60,4 +60,14 @@ fn a_pam_line_acts_in_its_own_service() {
             "{line}"
         );
     }
+}
+
+#[test]
+fn a_child_that_is_stopped_is_given_up_on_and_ended() {
+    use rustix::process::{Signal, getpid, kill_process};
+    let child = Child::start(1, |_| kill_process(getpid(), Signal::STOP).unwrap()).unwrap();
+    let mut socket = child.socket.try_clone().unwrap();
+    assert_eq!(socket.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    drop(child);
+    assert_eq!(socket.read(&mut [0]).unwrap(), 0);
 }

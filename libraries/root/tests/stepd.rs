@@ -6,8 +6,8 @@ use std::io::{ErrorKind, Read, Result, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
+use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::{Address, Stepd};
-use gpuguard_root::supervisor::Adopter;
 
 const OLD: i32 = 42 << 8;
 const NEW: i32 = 44 << 8;

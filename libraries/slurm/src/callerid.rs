@@ -5,7 +5,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use gpuguard_host::command;
+use gpuguard_host::{command, sys};
 
 use crate::installation::Installation;
 
@@ -17,6 +17,8 @@ pub fn ask(ends: [SocketAddr; 2], patience: Duration) -> Option<String> {
         scontrol.args([end.ip().to_string(), end.port().to_string()]);
     }
     scontrol.arg(if ends[0].is_ipv4() { "4" } else { "6" });
+    // The user can trace it, so it must not start with a descriptor of sshd's.
+    sys::leave_nothing_open(&mut scontrol).ok()?;
     let answer = command::output(scontrol, patience)
         .inspect_err(|error| log::debug!("the calling job is unknown: {error}"))
         .ok()?;

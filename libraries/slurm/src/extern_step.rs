@@ -11,8 +11,8 @@ use gpuguard_core::fail;
 use gpuguard_core::ids::{JobId, Uid};
 use gpuguard_core::processes::Process;
 use gpuguard_core::record::{Cgroups, Supervisor};
+use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::Address;
-use gpuguard_root::supervisor::Adopter;
 
 pub const STEP_ID: u32 = 0xffff_fffc;
 const CGROUP_NAME: &str = "step_extern";

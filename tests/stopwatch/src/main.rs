@@ -4,8 +4,8 @@ use std::error::Error;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::Address;
-use gpuguard_root::supervisor::Adopter;
 
 const OPENS: u32 = 20_000;
 
