@@ -32,6 +32,7 @@ shell() {
 
 way_bare_program() { gpuguard-stopwatch nothing; }
 way_floor() { gpuguard-stopwatch adopt "${socket:?}" "${stepd:?}"; }
+way_child() { gpuguard-stopwatch child; }
 way_bare_stack() { pam none; }
 way_peer() { pam peer; }
 way_pam() { pam pam; }

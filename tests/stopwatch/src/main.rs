@@ -5,7 +5,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpuguard_root::adopter::Adopter;
+use gpuguard_root::serve::serve;
 use gpuguard_root::slurm::Address;
+use gpuguard_root::sys::User;
 
 const OPENS: u32 = 20_000;
 
@@ -17,6 +19,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["adopt", socket, pid] => {
             let stepd = Address { pid: pid.parse()?, socket: socket.into() };
             stepd.connect(Duration::from_secs(5))?.adopt(std::process::id())?;
+        }
+        // What it costs to keep a login's deciding out of root's process: a child that decides nothing.
+        ["child"] => {
+            drop(serve(User { uid: 1000, gid: 1000, owns_groups: false }, |_| String::new())?)
         }
         ["nanoseconds-per-open"] => {
             let started = Instant::now();
@@ -35,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         _ => {
             return Err(
-                "usage: nothing | adopt SOCKET PID | nanoseconds-per-open | peak-kib COMMAND..."
+                "usage: nothing | child | adopt SOCKET PID | nanoseconds-per-open | peak-kib COMMAND..."
                     .into(),
             );
         }

@@ -68,6 +68,7 @@ fn added_time(node: &Node) {
             ("  PAM's account phase", "account", "bare_stack"),
             ("  loading the module", "module", "bare_stack"),
             ("  pam_succeed_if", "exemptions", "bare_stack"),
+            ("  one idle child", "child", "bare_program"),
             ("  a second bash", "second_shell", "bare_shell"),
             ("srun --overlap", "srun", "bare_program"),
         ];
