@@ -5,17 +5,17 @@ use std::fs::OpenOptions;
 use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
 
-use adopt_helper::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::error::{Error, Result, if_present};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::ids::{DeviceNumber, Uid};
 use gpuguard_core::store::Store;
-use gpuguard_login::{Connection, Hints, Login, Placement, Refusal, Visitor, selector};
+use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
+use gpuguard_login::{Connection, Hints, Login, Placement, Refusal, Visitor, queue, selector};
 use gpuguard_root::root_owned::read_at_most;
+use gpuguard_root::serve::Root;
 
 use crate::arguments::{self, Parsed, Request};
 use crate::launch::Launch;
@@ -26,7 +26,7 @@ const AUTH_INFO_PREFIX: &[u8] = b"/tmp/sshauth.";
 const MAX_AUTH_INFO_BYTES: u64 = 256 * 1024;
 
 /// Gives a [`Launch`] as JSON, or nothing once the user has been told why not.
-pub fn decide(root: &UnixStream, environment: &[u8], settings: Result<Vec<u8>>) -> String {
+pub fn decide(root: Root<'_>, environment: &[u8], settings: Result<Vec<u8>>) -> String {
     let Ok(Parsed::Run(request)) = arguments::parse(std::env::args_os().skip(1)) else {
         return String::new();
     };
@@ -38,7 +38,7 @@ pub fn decide(root: &UnixStream, environment: &[u8], settings: Result<Vec<u8>>) 
 }
 
 fn admit(
-    root: &UnixStream,
+    root: Root<'_>,
     request: Request,
     environment: Environment,
     settings: Result<Vec<u8>>,
@@ -86,7 +86,11 @@ fn confine(login: &Login<'_>, hints: Hints<'_>) -> Result<Placement, Refusal> {
         return Err(Refusal::Request(why));
     }
     refuse_gpus_on_standard_descriptors()?;
-    login.enter(login.choose(hints)?, true)
+    let choice = login.choose(hints).map_err(|refusal| match std::io::stderr().is_terminal() {
+        true => queue::explained(refusal, login.account.uid, DIALECT),
+        false => refusal,
+    });
+    login.enter(choice?, true)
 }
 
 fn auth_info(environment: &Environment) -> Result<Vec<u8>, Refusal> {

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use adopt_helper::environment::Environment;
+use gpuguard_login::environment::Environment;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::process::Pid;
 

@@ -1,17 +1,16 @@
 //! All that the helper does as root. It looks at no argument and at no variable.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 
 use gpuguard_root::error::{Context, Result};
-use gpuguard_root::serve::{Served, serve};
+use gpuguard_root::serve::{Root, Served, serve};
 use gpuguard_root::sys::{self, User};
 use gpuguard_root::{fail, root_owned};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Uid, getgid, getuid};
 
 /// The user's part gets the environment and the settings as bytes, and gives its report.
-type Unprivileged = fn(&UnixStream, &[u8], Result<Vec<u8>>) -> String;
+type Unprivileged = fn(Root<'_>, &[u8], Result<Vec<u8>>) -> String;
 
 /// What the rest of the helper could not get once root is gone.
 pub struct Entered {

@@ -4,12 +4,12 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use adopt_helper::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use adopt_helper::keys::{self, KeySources};
 use adopt_helper::sftp::{internal_sftp_arguments, is_sftp};
 use gpuguard_core::account::Account;
 use gpuguard_core::error::Error;
 use gpuguard_core::settings::Settings;
+use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use gpuguard_login::{Login, Placement, Refusal};
 use serde::{Deserialize, Serialize};
 

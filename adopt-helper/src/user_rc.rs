@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use adopt_helper::environment::Environment;
+use gpuguard_login::environment::Environment;
 
 use crate::launch::Launch;
 

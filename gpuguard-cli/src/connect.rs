@@ -4,36 +4,47 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
+use gpuguard_core::queue::{Phase, QueuedJob};
 use gpuguard_core::record::Named;
-use gpuguard_host::scheduler::QueuedJob;
-use gpuguard_host::{output, system};
-use gpuguard_login::selector;
+use gpuguard_host::output;
+use gpuguard_login::queue;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::jobs;
+
+/// Between two questions to the controller.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The job's id or name
-    #[arg(value_parser = job_argument)]
+    #[arg(value_parser = jobs::argument)]
     job: String,
     /// sshd's port on the node
     #[arg(default_value_t = 22)]
     port: u16,
+    /// If the job is pending, show why, and wait until it runs
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
-        let jobs = (SCHEDULER.jobs_of)(system::caller())?;
-        let job = find(&jobs, &self.job)?;
+        let jobs = if self.wait { wait_for(&self.job)? } else { jobs::in_the_cluster()? };
+        let job = queue::find(&jobs, &self.job, SCHEDULER.dialect)?;
         let node = node_of(job)?;
         let address = (SCHEDULER.address_of)(node)?;
         let stream = TcpStream::connect((address.as_str(), self.port))
             .cannot(format_args!("connect to {address}, port {}", self.port))?;
         // In PAM mode the node hears no variable, and would pick among several jobs by itself.
-        if jobs.iter().any(|other| other.id != job.id && other.nodes.iter().any(|its| its == node))
-        {
+        let mut others = jobs.iter().filter(|other| other.id != job.id && !other.has_ended());
+        if others.any(|other| other.nodes.iter().any(|its| its == node)) {
             let port = stream.local_addr().cannot("find the connection's port")?.port();
             if let Err(error) = (SCHEDULER.announce)(&job.id, node, port) {
                 output::warn(&format!(
@@ -46,39 +57,45 @@ impl Arguments {
     }
 }
 
-pub fn job_argument(typed: &str) -> std::result::Result<String, String> {
-    match typed.len() <= selector::MAX_BYTES {
-        true => Ok(typed.to_owned()),
-        false => Err(format!("a job's id or name takes at most {} bytes", selector::MAX_BYTES)),
-    }
-}
-
-/// A running job comes before its successors in the queue, which often have its name.
-pub fn find<'a>(jobs: &'a [QueuedJob], typed: &str) -> Result<&'a QueuedJob> {
-    let (mut found, _) = selector::matches(jobs, typed, SCHEDULER.dialect);
-    if found.len() > 1 {
-        found.retain(|job| !job.is_later_part);
-    }
-    let running: Vec<&QueuedJob> =
-        found.iter().copied().filter(|job| job.not_running.is_none()).collect();
-    match (running.as_slice(), found.first()) {
-        ([job], _) | ([], Some(job)) => Ok(job),
-        ([], None) => fail!(
-            "{typed:?} is not one of your jobs, so choose among yours: [{}]",
-            selector::list(jobs)
-        ),
-        _ => fail!(
-            "{typed:?} names several of your running jobs, so choose one by its id: [{}]",
-            selector::list(running)
-        ),
-    }
-}
-
+/// The job's node, if a login can reach it there.
 pub fn node_of(job: &QueuedJob) -> Result<&str> {
-    job.first_node.as_deref().filter(|_| job.not_running.is_none()).ok_or_else(|| {
-        let state = job.not_running.as_deref().unwrap_or("running");
-        Error(format!("job {} is {state}, and can be reached once it runs", job.label()))
-    })
+    job.first_node
+        .as_deref()
+        .filter(|_| job.has_its_nodes())
+        .ok_or_else(|| Error(job.whereabouts()))
+}
+
+/// Gives the caller's jobs once the named one has stopped waiting, for better or worse.
+fn wait_for(typed: &str) -> Result<Vec<QueuedJob>> {
+    let (mut jobs, mut pause, mut said) = (jobs::in_the_cluster()?, FIRST_PAUSE, String::new());
+    loop {
+        let job = queue::find(&jobs, typed, SCHEDULER.dialect)?;
+        let state = match &job.phase {
+            Phase::Waiting(state) => state,
+            Phase::Starting => "starting",
+            Phase::Running | Phase::Ended(_) => return Ok(jobs),
+        };
+        if state != said {
+            output::warn(&format!("job {} is {state}; waiting for it to run", job.label()));
+            (said, pause) = (state.to_owned(), FIRST_PAUSE);
+        }
+        sleep_while_ssh_waits(pause)?;
+        pause = (pause + pause / 2).min(LONGEST_PAUSE);
+        // A wait of hours outlasts a controller's restart.
+        match jobs::in_the_cluster() {
+            Ok(now) => jobs = now,
+            Err(error) => output::warn(&format!("{error}; still waiting")),
+        }
+    }
+}
+
+/// Through another machine's ssh, no signal tells that the user has given up.
+fn sleep_while_ssh_waits(pause: Duration) -> Result<()> {
+    let (input, pause) = (std::io::stdin(), Timespec::try_from(pause).cannot("wait")?);
+    match poll(&mut [PollFd::new(&input, PollFlags::RDHUP)], Some(&pause)) {
+        Ok(1..) => fail!("standard input has closed, so nobody waits for the job any more"),
+        _ => Ok(()),
+    }
 }
 
 /// Ends when the node closes the connection.

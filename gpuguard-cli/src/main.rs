@@ -1,12 +1,16 @@
 //! `gpuguard`: the commands for users and administrators. It is never setuid.
 
+mod bus;
 mod connect;
 mod doctor;
 mod fence;
+mod host_keys;
+mod jobs;
 mod mode;
 mod replace;
 mod selinux;
 mod setup;
+mod shell;
 mod ssh_config;
 mod sshd;
 mod status;
@@ -34,6 +38,8 @@ enum Command {
     Status(status::Arguments),
     /// Choose the job that your next logins to this node enter
     Use(use_job::Arguments),
+    /// Start a shell or a command in a job, with its working directory and environment
+    Shell(shell::Arguments),
     /// Print a Host block that reaches a job on whichever node it runs
     SshConfig(ssh_config::Arguments),
     /// Connect standard input and output to sshd on a job's node, as a ProxyCommand
@@ -54,6 +60,9 @@ enum Command {
     /// For the package's scripts
     #[command(subcommand, hide = true)]
     Package(setup::PackageHook),
+    /// For the block that `ssh-config` prints
+    #[command(hide = true)]
+    HostKeys(host_keys::Arguments),
     /// For `doctor --prove`
     #[command(hide = true)]
     Probe(doctor::ProbeArguments),
@@ -77,6 +86,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Fence(command) => return command.run(),
         Command::Status(arguments) => arguments.run()?,
         Command::Use(arguments) => arguments.run()?,
+        Command::Shell(arguments) => arguments.run()?,
+        Command::HostKeys(arguments) => arguments.run()?,
         Command::SshConfig(arguments) => arguments.run()?,
         Command::Connect(arguments) => arguments.run()?,
         Command::Setup(arguments) => arguments.run()?,

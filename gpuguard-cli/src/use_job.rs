@@ -2,16 +2,18 @@
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::{Error, Result};
-use gpuguard_core::record::{JobRecord, Named};
+use gpuguard_core::record::Named;
 use gpuguard_core::settings::{NoJobPolicy, Settings};
 use gpuguard_core::store::{SavedChoice, Store};
 use gpuguard_host::{output, system};
 use gpuguard_login::{Refusal, selector};
 
+use crate::jobs;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// An id or a name, perhaps with .STEP; or "none" for outside your jobs
-    #[arg(required_unless_present = "clear", value_parser = crate::connect::job_argument)]
+    #[arg(required_unless_present = "clear", value_parser = jobs::argument)]
     job: Option<String>,
     /// Go back to the newest job with GPUs
     #[arg(long, conflicts_with = "job")]
@@ -22,17 +24,14 @@ impl Arguments {
     pub fn run(self) -> Result<()> {
         let (store, user) = (Store::of_this_node(), system::caller());
         let jobs = store.readable_jobs_of(user)?;
-        let refused = |refusal: Refusal| Error(refusal.reason(SCHEDULER.dialect));
-        if jobs.is_empty() {
-            return Err(Error(
-                "you have no job on this node; run this on the node where your jobs are".into(),
-            ));
+        if jobs.is_empty() && self.job.as_deref().is_none_or(selector::means_outside_jobs) {
+            return Err(Error(jobs::NONE_HERE.into()));
         }
         let (choice, effect) = match self.job {
             None => (SavedChoice::NOTHING, "enter your newest job with GPUs".to_owned()),
             Some(typed) if selector::means_outside_jobs(&typed) => {
                 if Settings::load()?.no_job != NoJobPolicy::Admit {
-                    return Err(refused(Refusal::OnlyInJobs));
+                    return Err(Error(Refusal::OnlyInJobs.reason(SCHEDULER.dialect)));
                 }
                 (
                     SavedChoice::OUTSIDE_JOBS,
@@ -40,9 +39,7 @@ impl Arguments {
                 )
             }
             Some(typed) => {
-                let (job, step) =
-                    selector::select(&jobs, &typed, SCHEDULER.dialect, JobRecord::is_abandoned)
-                        .map_err(refused)?;
+                let (job, step) = jobs::select(&jobs, &typed)?;
                 let narrowed = step
                     .iter()
                     .map(|step| format!(" with the GPUs of step {step}"))

@@ -1,6 +1,5 @@
 //! What the module decides, in a child that runs as the user.
 
-use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 
 use gpuguard_core::account::{Account, Exemptions};
@@ -9,7 +8,7 @@ use gpuguard_core::gpu::variables::MASKS;
 use gpuguard_core::logging;
 use gpuguard_login::pam_options::Options;
 use gpuguard_login::{ADMITTED, Choice, Connection, Hints, Login, Refusal, Visitor, Why};
-use gpuguard_root::serve::{Request, send};
+use gpuguard_root::serve::{Request, Root, send};
 
 use crate::DIALECT;
 use crate::verdict::{Answer, Call, Verdict};
@@ -18,7 +17,7 @@ use crate::verdict::{Answer, Call, Verdict};
 static LOG: Mutex<Vec<(i32, String)>> = Mutex::new(Vec::new());
 
 /// Gives a [`Verdict`] as JSON.
-pub fn decide(root: &UnixStream, call: &Call, settings: Result<Vec<u8>>) -> String {
+pub fn decide(root: Root<'_>, call: &Call, settings: Result<Vec<u8>>) -> String {
     logging::install(|level, line| {
         if let (Some(priority), Ok(mut log)) = (logging::priority(level), LOG.lock()) {
             log.push((priority, line.into()));
@@ -30,10 +29,11 @@ pub fn decide(root: &UnixStream, call: &Call, settings: Result<Vec<u8>>) -> Stri
     let decide = || {
         let account = Account::by_name(&call.user)?;
         let options = Options::parse(&call.arguments).map_err(Error)?;
+        let socket = root.socket;
         let login = Login::new(root, DIALECT, account, settings)?;
         let is_exempt = Exemptions::cover(&login.account, &login.settings);
         // Said either way, so that nothing which is read later can claim it.
-        send(root, &Request::Exempt(is_exempt)).cannot("tell the login's root process")?;
+        send(socket, &Request::Exempt(is_exempt)).cannot("tell the login's root process")?;
         if is_exempt {
             return Ok(Answer::Ignore.into());
         }
@@ -104,6 +104,7 @@ impl From<Answer> for Verdict {
 #[cfg(test)]
 mod tests {
     use std::io::Read;
+    use std::os::unix::net::UnixStream;
 
     use gpuguard_core::ids::Uid;
 
@@ -116,7 +117,8 @@ mod tests {
             let (mut roots, childs) = UnixStream::pair().unwrap();
             let (user, arguments) = (user.clone(), vec!["fence".into()]);
             let call = Call { user, arguments, is_session: true, connection: None, admitted: None };
-            decide(&childs, &call, Ok(format!("exempt_users = ['{exempt}']").into()));
+            let root = Root { socket: &childs, oom_score: None };
+            decide(root, &call, Ok(format!("exempt_users = ['{exempt}']").into()));
             drop(childs);
             let mut said = String::new();
             roots.read_to_string(&mut said).unwrap();

@@ -7,11 +7,13 @@
 #![allow(unsafe_code)]
 
 mod caretaker;
+mod farewell;
 mod harmless;
 mod job_start;
 mod late_watchers;
 mod recorder;
 mod slurmd;
+mod watcher;
 
 use std::error::Error;
 
@@ -51,8 +53,9 @@ unsafe impl Plugin for Recorder {
             Context::Slurmd => start_in_slurmd(store, spank),
             Context::Remote if spank.job_stepid()? == extern_step::STEP_ID => {
                 let (owner, job) = job_of(spank)?;
-                self.start = Some(JobStart::prepare(store, owner, job, spank.job_nnodes()?)?);
-                Ok(())
+                self.start =
+                    Some(JobStart::prepare(store, owner, job.clone(), spank.job_nnodes()?)?);
+                Ok(farewell::prepare(owner, job)?)
             }
             Context::Remote => {
                 let (owner, job) = job_of(spank)?;

@@ -8,6 +8,7 @@ use gpuguard_core::processes;
 use gpuguard_core::store::Store;
 use gpuguard_slurm::DIALECT;
 use gpuguard_slurm::controller::JobReport;
+use gpuguard_slurm::end_listener::EndListener;
 use gpuguard_slurm::extern_step::{ExternStep, search_for_logins};
 use gpuguard_slurm::recording::{self, BATCH_STEP, StartingJob, StepClaims};
 
@@ -85,6 +86,7 @@ pub fn step_ended(store: &Store, owner: Uid, job: &JobId, step: u32) -> Result<(
 
 /// Called when the extern step exits, and again by the epilog in case that step was killed.
 pub fn job_ended(store: &Store, owner: Uid, job: &JobId, unique_id: Option<&str>) -> Result<()> {
+    store.job(owner, job).ok().flatten().iter().for_each(EndListener::remove_socket);
     gpuguard_guard::ending::job_ended(store, owner, job, || {
         search_for_logins(owner, job, unique_id)
     })

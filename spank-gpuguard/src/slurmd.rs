@@ -1,4 +1,4 @@
-//! Runs the caretaker in a thread of slurmd's, so that slurmd's start waits for nothing of ours.
+//! Runs the caretaker and the watcher in threads of slurmd's, so that its start waits for nothing of ours.
 //!
 //! From 23.11 a reconfigured slurmd starts afresh and calls `init`. Before that it reloads in place
 //! and tells no plugin, and the only sign is the time of loading, the first field of the public
@@ -14,6 +14,7 @@ use gpuguard_slurm::options::Options;
 
 use crate::caretaker::Caretaker;
 use crate::harmless::{Outcome, harmless};
+use crate::watcher::{self, Watcher};
 
 const FIRST_THAT_RESTARTS: u32 = 23 << 16 | 11 << 8;
 const FIRST_THAT_DETACHES_BEFORE_INIT: u32 = 24 << 16 | 11 << 8;
@@ -58,6 +59,7 @@ extern "C" fn in_child() {
 }
 
 fn keep_working(mut caretaker: Caretaker) -> Outcome {
+    harmless(|_| keep_watching())?;
     Ok(thread::spawn(move || {
         loop {
             let mut pause = LOOK_FOR_RELOAD;
@@ -72,6 +74,19 @@ fn keep_working(mut caretaker: Caretaker) -> Outcome {
                 Ok(())
             });
             std::thread::sleep(pause);
+        }
+    })?)
+}
+
+fn keep_watching() -> Outcome {
+    Ok(thread::spawn(|| {
+        let mut watcher = Watcher::default();
+        loop {
+            let _ = harmless(|store| {
+                watcher.work(store);
+                Ok(())
+            });
+            std::thread::sleep(watcher::ROUND);
         }
     })?)
 }

@@ -46,6 +46,11 @@ await_slurmd() {
     await 'scontrol show slurmd &>/dev/null && [ ! -e /run/gpuguard/learning ]'
 }
 
+# terminal_is_watched JOB: whether the plugin listens for that job's end.
+terminal_is_watched() {
+    grep -q "_$1.4294967281$" /proc/net/unix
+}
+
 requeue_and_hold() {
     scontrol requeuehold "$1"
     await "[ \$(squeue -h -j $1 -o %t) = PD ]"

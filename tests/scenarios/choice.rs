@@ -122,7 +122,8 @@ fn one_line_tells_of_a_choice_and_of_servers(node: &Node) {
     node.undo_later("rm -rf /home/alice/.vscode-server");
     node.ssh("alice", servers).quiet();
 
-    let second = node.start("alice", gpus(2).named("new\x1b[2J")).id;
+    let second = node.start("alice", gpus(2).named("new\x1b[2J").for_minutes(25 * 60 + 30)).id;
+    node.wait_for(&format!("grep -q '\"ends_ms\":[0-9]' /run/gpuguard/jobs/1000/{second}.json"));
     let how = match node.mode() {
         Mode::Pam => "run `gpuguard use JOB` and log in again",
         _ => "log in with `ssh -o SetEnv=GPUGUARD_JOB=JOB`",
@@ -132,7 +133,7 @@ fn one_line_tells_of_a_choice_and_of_servers(node: &Node) {
     assert_eq!(
         told(),
         format!(
-            "gpuguard: you are in job {second} (new\\u{{1b}}[2J) with GPU IDX 1,2; {editor}; {tmux}. For another job, see `gpuguard status` and {how}."
+            "gpuguard: you are in job {second} (new\\u{{1b}}[2J) with 1 day 1 hour left and 2 GPUs, numbered 0,1; {editor}; {tmux}. For another job, see `gpuguard status` and {how}."
         )
     );
     assert_eq!(node.ssh_with(&["-tt", "-q"], "alice", "gpus").quiet(), "1,2");

@@ -26,6 +26,9 @@ fn routes(node: &Node, user: &str) -> String {
     node.undo_later(&format!(
         "rm -f /etc/cron.d/{user}; loginctl disable-linger {user}; rm -rf ~{user}/.config/systemd; sed -i '/lab.out/d' ~{user}/.bashrc ~{user}/.profile"
     ));
+    // The fence must hold even for a process that systemd has been let move.
+    node.undo_later("systemctl reload dbus");
+    node.edit("/etc/dbus-1/system.d/gpuguard.conf", "rm -f $file; systemctl reload dbus");
     let home = if user == "root" { "/root".into() } else { format!("/home/{user}") };
     let service = format!(
         "[Service]\nExecStart=/bin/sh -c 'gpus >{out}/lingering'\n[Install]\nWantedBy=default.target\n"

@@ -12,6 +12,7 @@ mod keys;
 mod layouts;
 mod login;
 mod namespaces;
+mod notices;
 mod package;
 mod pam;
 mod pam_stacks;
@@ -19,9 +20,11 @@ mod records;
 mod runner;
 mod selinux;
 mod setup;
+mod shell;
 mod slurm_sites;
 mod soak;
 mod ssh_sites;
+mod staying;
 mod unnoticed;
 mod upgrade;
 mod users;
@@ -39,6 +42,9 @@ fn main() -> std::process::ExitCode {
         fence::all,
         choice::all,
         users::all,
+        shell::all,
+        staying::all,
+        notices::all,
         unnoticed::all,
         setup::all,
         doctor::all,

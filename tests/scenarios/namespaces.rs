@@ -1,6 +1,6 @@
 //! The rest of the job: its private /tmp and /dev/shm, and its X11 display.
 
-use gpuguard_lab::{Cell, Cluster, Node, Site, gpus, write};
+use gpuguard_lab::{Cell, Cluster, Node, Site, Terminal, gpus, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -16,6 +16,7 @@ pub fn all() -> Vec<Scenario> {
             .on(all_namespaces)
             .only(|cell| cell.at_least("25.11")),
         scenario!(slurms_x11_display_is_passed_on).full_only().both_modes().on(private_tmp),
+        scenario!(a_terminal_costs_no_job_its_tmp_when_slurmd_restarts).full_only().on(private_tmp),
         scenario!(logging_out_leaves_the_jobs_shared_memory).quick_on_v2().both_modes(),
     ]
 }
@@ -87,6 +88,17 @@ fn slurms_x11_display_is_passed_on(node: &Node) {
     let jobs = node.root("await '[ -s /run/lab/out/job ]'; cat /run/lab/out/job");
     assert!(jobs.starts_with("localhost:"), "{jobs}");
     assert_eq!(node.ssh("alice", "[ -s $XAUTHORITY ] && echo $DISPLAY $XAUTHORITY").quiet(), jobs);
+}
+
+/// A slurmd that starts deletes the /tmp of a job whose first socket, in the spool's order, is dead.
+fn a_terminal_costs_no_job_its_tmp_when_slurmd_restarts(node: &Node) {
+    let job = node.start("alice", gpus(1)).id;
+    let mut terminal = Terminal::open(node, &["alice@node"]);
+    terminal.answer("echo kept >/tmp/results");
+    node.root(&format!(
+        "await 'terminal_is_watched {job}'; systemctl stop slurmd; terminal_is_watched {job}; systemctl start slurmd; await_slurmd"
+    ));
+    assert_eq!(terminal.answer("cat /tmp/results"), "kept");
 }
 
 fn logging_out_leaves_the_jobs_shared_memory(node: &Node) {

@@ -1,7 +1,7 @@
 //! The same client commands against plain sshd and against each mode. All that the user sees must
 //! be the same, but for what docs/users.md lists.
 
-use gpuguard_lab::{Mode, Node, free_ports, gpus, repository, write};
+use gpuguard_lab::{Mode, Node, free_ports, gpus, repository, slurm_job, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
@@ -19,7 +19,11 @@ const SHELLS: [(&str, &str, &[&str]); 3] = [
 
 fn each_mode_looks_like_plain_sshd(node: &Node) {
     prepare(node);
-    node.start_all([("alice", gpus(1)), ("bob", gpus(1)), ("carol", gpus(1))]);
+    node.start_all([
+        ("alice", slurm_job("--gres=gpu:1 --mem=900")),
+        ("bob", gpus(1)),
+        ("carol", gpus(1)),
+    ]);
     let directory = tempfile::tempdir().unwrap();
     let [first, second] = free_ports();
     let script = format!("{}/tests/host/client-commands {first} {second}", repository().display());
@@ -43,6 +47,8 @@ fn each_mode_looks_like_plain_sshd(node: &Node) {
         "start 42 end\nSSH-2.0-status 5",
         "[MIT-MAGIC-COOKIE-1] and 32 digits",
         "/run/lab/out/made 600",
+        "pane: 0",
+        "container: 0",
     ];
     for sign in signs_of_life {
         assert!(plain.contains(sign), "{sign:?} is not in\n{plain}");

@@ -46,12 +46,10 @@ fn upgrade(node: &Node, mode: &str, helpers_mode: &str) {
     node.wait_for("pgrep -xu alice cat");
     let record = node.record(&job.id);
 
-    for step in [
-        &format!("dpkg --force-unsafe-io -i {PACKAGE}"),
-        "systemctl restart slurmd; await_slurmd",
-        "gpuguard setup --apply",
-    ] {
+    let install = format!("dpkg --force-unsafe-io -i {PACKAGE} 2>&1 | grep 'setup --apply again'");
+    for step in [&install, "systemctl restart slurmd; await_slurmd", "gpuguard setup --apply"] {
         let doctor = node.root(&format!("{step}; gpuguard doctor --prove"));
+        assert_eq!(doctor.contains("advice  bus: "), !step.starts_with("gpuguard"), "{doctor}");
         assert!(doctor.ends_with(&format!("protected, in {mode} mode.")), "{doctor}");
         assert_eq!(
             [node.view("alice"), node.view("bob")],

@@ -1,6 +1,6 @@
 //! `gpuguard status` and `gpuguard ssh-config`.
 
-use gpuguard_lab::{Cluster, Mode, Node, gpus, slurm_job};
+use gpuguard_lab::{Cluster, Mode, Node, gpus, slurm_job, write};
 use serde_json::{Value, json};
 
 use crate::choice::start_train_and_eval;
@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario!(status_shows_jobs_gpus_and_logins).quick_on_v2().both_modes().on(described),
         scenario!(a_host_block_follows_its_job).two_nodes().on(crate::layouts::two_nodes),
+        scenario!(a_host_block_waits_and_checks_the_nodes_key).full_only(),
     ]
 }
 
@@ -51,6 +52,12 @@ fn status_shows_jobs_gpus_and_logins(node: &Node) {
     );
     assert_eq!(older["steps"][1], json!({ "id": "1", "gpus": [1] }));
     assert_eq!([&status["logins"][0]["job"], &status["warnings"]], [&json!(train.id), &json!([])]);
+
+    let held = node.user("alice", "sbatch --parsable -H -J later -o /dev/null --wrap true").ok();
+    let in_tcsh = "SHELL=/bin/tcsh CUDA_VISIBLE_DEVICES=7 gpuguard status | tr -s ' '";
+    let hers = node.ssh("alice", in_tcsh).quiet();
+    assert!(hers.contains(&format!("\n{held} later pending (JobHeldUser)\n")), "{hers}");
+    assert!(hers.ends_with("run: setenv CUDA_VISIBLE_DEVICES 0,1,2"), "{hers}");
 
     let table = node
         .ssh("alice", "gpuguard use eval >/dev/null; CUDA_VISIBLE_DEVICES=1,2,3 gpuguard status")
@@ -93,14 +100,17 @@ fn a_host_block_follows_its_job(node: &Node) {
     from_laptop("printf 'Host *\\nControlMaster auto\\nControlPath shared-%%n\\nControlPersist 20\\n' >>config").ok();
     from_laptop("sed -i '1i Host login\\nControlPath none' config").ok();
     from_laptop(probe).refused("is pending");
-    node.user("alice", "gpuguard ssh-config nothing")
-        .refused(&format!("choose among yours: [{held} (train)]"));
+    let early = node.user("alice", "gpuguard ssh-config nothing");
+    assert!(early.stderr.contains(&format!("[{held} (train)] is called \"nothing\"")), "{early:?}");
+    assert!(early.ok().contains("\nHost nothing\n"));
 
     node.root(&format!("scontrol release {held}"));
     let peer = node.peer.as_deref().unwrap();
     peer.record(&held);
     peer.record(&node.allocate("alice", slurm_job("-w gpu02 --gres=gpu:big:1 -J 'newer one'")));
     node.user("alice", "gpuguard ssh-config 'newer one'").refused("use the job's id");
+    node.undo_later("rm -f /home/alice/.ssh/gpuguard_known_hosts");
+    assert!(from_laptop(probe).stderr.contains("gpu02 was unknown, so its host key is now kept"));
     for mode in [Mode::Pam, Mode::ForceCommand] {
         node.set_mode(mode);
         assert_eq!(from_laptop(probe).quiet(), format!("gpu02 {held}"), "{mode:?}");
@@ -109,7 +119,48 @@ fn a_host_block_follows_its_job(node: &Node) {
 
     node.root(&format!("scancel {held}"));
     let again = node.start("alice", slurm_job("-w gpu01 --gres=gpu:big:1 -J train")).id;
-    assert_eq!(from_laptop(probe).quiet(), format!("gpu01 {again}"));
+    assert_eq!(from_laptop(probe).ok(), format!("gpu01 {again}"));
     let on_login_node = node.user("alice", "gpuguard ssh-config train >/run/lab/out/config; ssh -F /run/lab/out/config train printenv SLURM_JOB_ID");
     assert_eq!(on_login_node.quiet(), again);
+}
+
+fn a_host_block_waits_and_checks_the_nodes_key(node: &Node) {
+    let hers = |script: &str| node.user("alice", script);
+    let ssh = "ssh -n -F /run/lab/out/config train gpus";
+    node.edit(
+        "/home/alice/.ssh/known_hosts",
+        "as alice sh -c 'ssh-keyscan -H gpu01 >.ssh/known_hosts'",
+    );
+    node.edit("/home/alice/.ssh/config", &write("$file", "StrictHostKeyChecking yes\n"));
+    hers("gpuguard ssh-config train --wait >/run/lab/out/config").ok();
+    hers(ssh).refused("is not one of your jobs");
+
+    let his = node.start("bob", gpus(8)).id;
+    let job = hers("sbatch --parsable -J train --gres=gpu:1 -o /dev/null --wrap 'sleep 3000'").ok();
+    let said = node.root(&format!(
+        "cd /run/lab/out; as alice {ssh} >got 2>said & await 'grep -q Resources said'; scancel {his}; wait; cat said got"
+    ));
+    let waiting =
+        format!("gpuguard: job {job} (train) is pending (Resources); waiting for it to run\n");
+    assert!(said.contains(&waiting) && said.ends_with("\n0"), "{said}");
+
+    // Another machine's key under the node's name.
+    hers("echo gpu01 $(cat .ssh/id_ed25519.pub) >.ssh/known_hosts").ok();
+    let forged = hers(ssh);
+    assert!(
+        forged.status == 255 && forged.stderr.contains("IDENTIFICATION HAS CHANGED"),
+        "{forged:?}"
+    );
+    hers(&format!(": >.ssh/known_hosts; {ssh}")).refused("knows no host key of gpu01");
+
+    hers(&format!(
+        "echo @cert-authority gpu01 $(cat .ssh/id_ed25519.pub) >.ssh/known_hosts; {ssh}"
+    ))
+    .refused("by an authority");
+
+    let unchecked = hers("gpuguard ssh-config train --no-host-key-check >/run/lab/out/config");
+    assert!(unchecked.stderr.contains("this block checks no host key"), "{unchecked:?}");
+    assert_eq!(hers(ssh).ok(), "0");
+    node.set_settings("no_such_key = 1");
+    hers(ssh).refused("unknown field `no_such_key`");
 }

@@ -45,7 +45,7 @@ pub fn install(vm: &Vm) {
     put(&other.unwrap_or_else(|| package("deb")), &PACKAGE[1..]);
     put(&"tests/guest/lab.sh", "usr/local/lib/lab.sh");
     put(&"tests/guest/tmpfiles.conf", "etc/tmpfiles.d/lab.conf");
-    for script in ["gpus", "nvidia-smi", "facts"] {
+    for script in ["gpus", "nvidia-smi", "facts", "container"] {
         put(&format!("tests/guest/{script}"), &format!("usr/local/bin/{script}"));
     }
     for program in ["gpuguard-hardware-test", "gpuguard-stopwatch"] {

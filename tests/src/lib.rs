@@ -9,6 +9,7 @@ mod install;
 mod node;
 mod output;
 mod setup;
+mod terminal;
 mod vm;
 
 pub use ask::{Ask, gpus, slurm_job};
@@ -17,6 +18,7 @@ pub use install::{PACKAGE, PENALTY_EXEMPTIONS, first_release, package};
 pub use node::{Job, Node};
 pub use output::Output;
 pub use setup::{Cluster, Mode, Setup, example, write};
+pub use terminal::Terminal;
 pub use vm::free_ports;
 
 /// One word for the shell.

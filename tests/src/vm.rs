@@ -78,9 +78,10 @@ impl Vm {
         qemu.args("-smp 2 -m 3G -display none -device virtio-rng-pci".split(' '));
         qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
         // "norandmaps": the emulator reuses translated code only at the same address. It halves the time.
+        // "panic": an emulated CPU can miss the kernel's patching of its own code, which ends a rare boot.
         qemu.arg("-append").arg(format!(
             "root=/dev/vda rw console=ttyS0 quiet mitigations=off net.ifnames=0 {security} apparmor=0 norandmaps \
-             systemd.hostname={host} {cgroups}"
+             panic=-1 systemd.hostname={host} {cgroups}"
         ));
         qemu.arg("-serial").arg(format!("file:{}/console", self.directory.display()));
         qemu.arg("-drive")

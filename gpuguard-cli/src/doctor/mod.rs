@@ -16,7 +16,7 @@ use gpuguard_host::{output, system};
 use serde::Serialize;
 
 use crate::mode::Mode;
-use crate::{fence, selinux};
+use crate::{bus, fence, selinux};
 pub use prove::ProbeArguments;
 
 /// An earlier systemd moves each process back to its unit's v1 cgroups whenever it reloads.
@@ -79,6 +79,7 @@ pub fn examine() -> Report {
         report.problem(Check::Audit, "gpuguard is in audit mode, and only logs", fix);
     } else {
         examine_fence(&mut report);
+        bus::examine(&mut report);
         examine_logind(&mut report);
     }
     if selinux::is_enabled() {

@@ -10,6 +10,11 @@ pub fn block(lines: &str) -> String {
     format!("{BEGIN}\n{lines}{END}\n")
 }
 
+/// The same for XML, where a mark stands in a comment, which cannot hold two hyphens.
+pub fn xml_block(lines: &str) -> String {
+    format!("<!--\n{}\n-->\n{lines}<!--\n{END}\n-->\n", BEGIN.replace("--", ""))
+}
+
 /// A block in the place of the lines `old`, which it keeps as comments.
 pub fn in_place_of(old: &str, lines: &str) -> String {
     let kept: String =
@@ -59,6 +64,11 @@ mod tests {
     fn a_block_with_one_mark_is_not_guessed_at() {
         assert_eq!(without_blocks(&format!("{BEGIN}\ntheirs\n")), None);
         assert_eq!(without_blocks(&format!("ours\n{END}\n")), None);
+    }
+
+    #[test]
+    fn xml_is_still_xml_without_its_block() {
+        assert_eq!(without_blocks(&xml_block("<ours/>\n")).unwrap(), "<!--\n-->\n");
     }
 
     proptest! {

@@ -97,6 +97,12 @@ mod tests {
             ["pam-fence.conf", "logind.conf", "ssh-client.conf"].map(example),
             [PAM_FENCE, LOGIND, &send_env()]
         );
+        assert_eq!(example("podman.conf"), crate::bus::PODMAN_LINES);
+        let policy = crate::bus::policy(&settings);
+        let rules = |text: &str| {
+            Vec::from_iter(text.lines().filter(|it| it.starts_with("  ")).map(str::to_owned))
+        };
+        assert_eq!(rules(&example("dbus-policy.conf")), rules(&policy));
     }
 
     #[test]

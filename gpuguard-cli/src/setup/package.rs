@@ -13,9 +13,9 @@ use gpuguard_host::{installed, output, system};
 use super::plan::SHARED_CONNECTIONS;
 use super::state::State;
 use super::undo::{Undo, lock};
-use crate::fence;
 use crate::mode::Mode;
 use crate::sshd::{Launch, Sshd};
+use crate::{bus, fence};
 
 #[derive(clap::Subcommand)]
 pub enum PackageHook {
@@ -32,6 +32,13 @@ impl PackageHook {
             Self::Installed => {
                 // Where the scheduler comes later, its unit does it.
                 (SCHEDULER.select_hook)().unwrap_or_else(|error| output::warn(&error.0));
+                let is_outdated =
+                    |it: &Undo| it.mode != Mode::Audit && !it.covers(bus::POLICY.as_ref());
+                if saved.as_ref().is_some_and(is_outdated) {
+                    output::warn(
+                        "run gpuguard setup --apply again, so that tmux and podman stay in their jobs",
+                    );
+                }
                 let is_on = saved.as_ref().is_some_and(|saved| saved.mode == Mode::ForceCommand);
                 installed::set_helper_setuid(is_on || is_forced_by_hand(saved.as_ref()))
             }

@@ -11,17 +11,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::replace::replace_file;
 use crate::sshd::Sshd;
-use crate::{fence, selinux};
+use crate::{bus, fence, selinux};
 
 /// The program that reads a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reader {
+    Bus,
     Gpuguard,
     #[serde(rename = "slurm")]
     Scheduler,
     Logind,
     Pam,
+    Podman,
     Ssh,
     Sshd,
     Systemd,
@@ -93,6 +95,7 @@ impl State {
         }
         (SCHEDULER.start_recording)(self.write(Reader::Scheduler)?)?;
         self.set_logind()?;
+        self.set_bus()?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
@@ -108,6 +111,7 @@ impl State {
             self.restore_sshd().and_then(|()| installed::set_helper_setuid(self.setuid)),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
+            self.set_bus(),
             self.set_logind(),
             self.set_systemd(),
             if self.policy { Ok(()) } else { selinux::unload() },
@@ -128,6 +132,14 @@ impl State {
         if self.write(Reader::Logind)? {
             // This makes it read its files again. One that is not running will read them anyway.
             let _ = system::run("systemctl", &["kill", "--signal=HUP", "systemd-logind"]);
+        }
+        Ok(())
+    }
+
+    fn set_bus(&self) -> Result<()> {
+        self.write(Reader::Podman)?;
+        if self.write(Reader::Bus)? && system::systemd_is_running() {
+            bus::reload();
         }
         Ok(())
     }

@@ -13,9 +13,9 @@ use gpuguard_core::gpu::variables::{mask_name, ordinal};
 use gpuguard_core::gpu::{Device, Gpu, Inventory};
 use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
 use gpuguard_core::processes::Process;
+use gpuguard_core::queue::{Phase, QueuedJob};
 use gpuguard_core::record::JobRecord;
 use gpuguard_core::store::{SavedChoice, Store};
-use gpuguard_host::scheduler::QueuedJob;
 use gpuguard_host::{output, system};
 use gpuguard_login::servers;
 use serde::Serialize;
@@ -33,6 +33,7 @@ pub struct Arguments {
 #[derive(Default, Serialize)]
 struct Report {
     jobs: Vec<Job>,
+    pending: Vec<Pending>,
     logins: Vec<Login>,
     warnings: Vec<String>,
 }
@@ -50,6 +51,14 @@ struct Job {
     gpus: Vec<ShownGpu>,
     steps: Vec<Step>,
     notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Pending {
+    id: String,
+    member: Option<String>,
+    name: String,
+    state: String,
 }
 
 #[derive(Serialize)]
@@ -102,14 +111,18 @@ impl Report {
                 }
             }
         }
-        let mut queue = Vec::new();
-        if !records.is_empty() {
-            let ids: Vec<_> = records.iter().map(|job| &job.id).collect();
-            match (SCHEDULER.jobs_by_id)(&ids, CONTROLLER_PATIENCE) {
-                Ok(jobs) => queue = jobs,
-                Err(error) => report.warnings.push(format!("the time left is unknown: {error}")),
-            }
-        }
+        let ids: Vec<_> = records.iter().map(|job| &job.id).collect();
+        let queue = match caller {
+            Uid::ROOT if ids.is_empty() => Ok(Vec::new()),
+            Uid::ROOT => (SCHEDULER.jobs_by_id)(&ids, CONTROLLER_PATIENCE),
+            user => (SCHEDULER.dialect.jobs_of)(user, CONTROLLER_PATIENCE),
+        };
+        let queue = queue.unwrap_or_else(|error| {
+            report.warnings.push(format!("the time left is unknown, and what is pending: {error}"));
+            Vec::new()
+        });
+        let elsewhere = queue.iter().filter(|job| ids.iter().all(|id| id.as_str() != job.id));
+        report.pending = elsewhere.filter_map(Pending::of).collect();
         let inventory = store.inventory()?.unwrap_or_default();
 
         let current =
@@ -180,6 +193,22 @@ impl Job {
     }
 }
 
+impl Pending {
+    fn of(job: &QueuedJob) -> Option<Self> {
+        let Phase::Waiting(state) = job.phase.clone() else { return None };
+        Some(Self { id: job.id.clone(), member: job.member.clone(), name: job.name.clone(), state })
+    }
+}
+
+/// The command that sets a variable, as `shell` takes it.
+fn assignment(shell: &str, name: &str, value: &str) -> String {
+    match shell.rsplit('/').next() {
+        Some("csh" | "tcsh") => format!("setenv {name} {value}"),
+        Some("fish") => format!("set -gx {name} {value}"),
+        _ => format!("export {name}={value}"),
+    }
+}
+
 /// Site guides tell people to export the node's own numbers, which name nothing behind a filter.
 fn hidden_gpus(inventory: &Inventory) -> Vec<String> {
     let of_vendor = |vendor| {
@@ -194,7 +223,8 @@ fn hidden_gpus(inventory: &Inventory) -> Vec<String> {
         let value = std::env::var(name).ok()?;
         let is_past_the_end = |id: &str| id.trim().parse::<usize>().is_ok_and(|id| id >= count);
         (count > 0 && value.split(',').any(is_past_the_end)).then(|| {
-            format!("{name}={value} hides GPUs, since here yours are counted from 0; run: export {name}={right}")
+            let advice = assignment(&std::env::var("SHELL").unwrap_or_default(), name, &right);
+            format!("{name}={value} hides GPUs, since here yours are counted from 0; run: {advice}")
         })
     };
     inventory.vendors().into_iter().filter_map(of_vendor).collect()

@@ -2,8 +2,10 @@
 
 use gpuguard_core::ids::comma_list;
 
-use super::{Job, Login, Report, ShownGpu, Step};
+use super::{Job, Login, Pending, Report, ShownGpu, Step};
 use gpuguard_host::output::{print_table, say};
+
+const MAX_PENDING_SHOWN: usize = 20;
 
 pub fn print(report: &Report) {
     if report.jobs.is_empty() {
@@ -11,6 +13,21 @@ pub fn print(report: &Report) {
     }
     for job in &report.jobs {
         print_job(job);
+        say("");
+    }
+    if !report.pending.is_empty() {
+        let row = |job: &Pending| {
+            [
+                job.member.clone().unwrap_or(job.id.clone()),
+                format!("{:.40}", job.name),
+                job.state.clone(),
+            ]
+        };
+        let (shown, more) = report.pending.split_at(report.pending.len().min(MAX_PENDING_SHOWN));
+        print_table("", ["WAITING", "NAME", "STATE"], shown.iter().map(row));
+        if !more.is_empty() {
+            say(&format!("and {} more", more.len()));
+        }
         say("");
     }
     if !report.logins.is_empty() {

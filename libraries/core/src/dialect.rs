@@ -4,6 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::cgroup::Cgroup;
+use crate::error::Result;
+use crate::ids::Uid;
+use crate::queue::QueuedJob;
 use crate::record::JobRecord;
 
 /// Each scheduler's crate has one.
@@ -33,6 +36,8 @@ pub struct Dialect {
     pub is_in_a_task: fn(&[Cgroup]) -> bool,
     /// The job that made the connection from the first address to the second. It is only a hint.
     pub calling_job: fn([SocketAddr; 2], Duration) -> Option<String>,
+    /// A user's jobs in the whole cluster. It asks the controller, so no login depends on it.
+    pub jobs_of: fn(Uid, Duration) -> Result<Vec<QueuedJob>>,
 }
 
 impl Dialect {

@@ -5,6 +5,7 @@
 use crate::dialect::Dialect;
 use crate::gpu::{Device, Gpu, Vendor};
 use crate::ids::{DeviceNumber, Idx, Uid};
+use crate::queue::{Phase, QueuedJob};
 use crate::record::JobRecord;
 
 pub const ALICE: Uid = Uid(1000);
@@ -24,6 +25,7 @@ pub static DIALECT: Dialect = Dialect {
     job_cgroup: |_| None,
     is_in_a_task: |_| false,
     calling_job: |_, _| None,
+    jobs_of: |_, _| Ok(Vec::new()),
 };
 
 pub fn device(path: &str, major: u32, minor: u32) -> Device {
@@ -51,6 +53,21 @@ pub fn job(id: u32, started_ms: u64, gpus: &[u32]) -> JobRecord {
         member: None,
         spans_nodes: false,
         unfiltered: false,
+        ends_ms: None,
+    }
+}
+
+pub fn queued(id: u32, name: &str, phase: Phase) -> QueuedJob {
+    QueuedJob {
+        id: id.to_string(),
+        member: None,
+        name: name.into(),
+        phase,
+        is_later_part: false,
+        nodes: vec!["n1".into()],
+        first_node: Some("n1".into()),
+        time_left: String::new(),
+        gpus_asked: None,
     }
 }
 

@@ -11,6 +11,7 @@ pub mod gpu;
 pub mod ids;
 pub mod logging;
 pub mod processes;
+pub mod queue;
 pub mod record;
 pub mod settings;
 pub mod store;

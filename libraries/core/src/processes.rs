@@ -49,6 +49,12 @@ impl Process {
         Cgroup::all_of(self.pid).unwrap_or_default()
     }
 
+    /// In the kernel's ticks since it booted.
+    pub fn started_at(&self) -> Option<u64> {
+        let stat = std::fs::read(format!("/proc/{}/stat", self.pid)).ok()?;
+        String::from_utf8_lossy(&stat).rsplit(')').next()?.split_whitespace().nth(19)?.parse().ok()
+    }
+
     pub fn program(&self) -> Option<PathBuf> {
         std::fs::read_link(format!("/proc/{}/exe", self.pid)).ok()
     }

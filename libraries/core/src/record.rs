@@ -16,6 +16,8 @@ use crate::gpu::{Device, Gpu, Vendor};
 use crate::ids::{IdxSet, JobId, Uid};
 
 pub const MAX_NAME_CHARS: usize = 256;
+/// A job that may run this long has no time limit. It is a day short of the year that schedulers say.
+pub const UNLIMITED_MS: u64 = 364 * 86_400_000;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
@@ -43,6 +45,9 @@ pub struct JobRecord {
     /// Recorded in audit mode, and so with no filter up.
     #[serde(default)]
     pub unfiltered: bool,
+    /// When its time limit ends it, as last learned. With no limit, that is a year or more away.
+    #[serde(default)]
+    pub ends_ms: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -55,6 +60,12 @@ pub struct Step {
 impl JobRecord {
     pub fn idx_set(&self) -> IdxSet {
         self.gpus.iter().map(|gpu| gpu.idx).collect()
+    }
+
+    /// `None` where the limit is unknown, absent or past.
+    pub fn time_left_ms(&self, now_ms: u64) -> Option<u64> {
+        let is_limit = |end: &u64| end.saturating_sub(self.started_ms) < UNLIMITED_MS;
+        self.ends_ms.filter(is_limit)?.checked_sub(now_ms)
     }
 
     /// Whether the supervisor has certainly ended. One that is only slow or frozen has not.

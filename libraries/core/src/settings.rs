@@ -21,6 +21,9 @@ pub struct Settings {
     pub answer_seconds: u64,
     start_wait_seconds: u64,
     caller_wait_seconds: u64,
+    pub oom_kills_logins_first: bool,
+    /// How long before a job's time limit its terminals are warned. With 0 they are not.
+    warning_minutes: u64,
     pub exempt_users: Vec<String>,
     pub exempt_groups: Vec<String>,
     pub fence_units: Vec<String>,
@@ -57,6 +60,8 @@ impl Default for Settings {
             answer_seconds: 5,
             start_wait_seconds: 5,
             caller_wait_seconds: 1,
+            oom_kills_logins_first: true,
+            warning_minutes: 5,
             exempt_users: Vec::new(),
             exempt_groups: Vec::new(),
             fence_units: Vec::new(),
@@ -108,6 +113,9 @@ impl Settings {
         if !(1..=60).contains(&settings.caller_wait_seconds) {
             fail!("`caller_wait_seconds` must be from 1 to 60");
         }
+        if settings.warning_minutes > 1440 {
+            fail!("`warning_minutes` must be from 0 to 1440");
+        }
         if settings.sftp_server.as_ref().is_some_and(|path| !path.is_absolute()) {
             fail!("`sftp_server` must be an absolute path");
         }
@@ -131,6 +139,10 @@ impl Settings {
 
     pub fn caller_wait(&self) -> Duration {
         Duration::from_secs(self.caller_wait_seconds)
+    }
+
+    pub fn warning_ms(&self) -> u64 {
+        self.warning_minutes * 60_000
     }
 
     pub fn answer_wait(&self) -> Duration {
@@ -170,6 +182,7 @@ mod tests {
         assert!(error("stepd_timeout_seconds = 0").contains("from 1 to 60"));
         assert!(error("start_wait_seconds = 61").contains("from 0 to 60"));
         assert!(error("caller_wait_seconds = 0").contains("from 1 to 60"));
+        assert!(error("warning_minutes = 1441").contains("from 0 to 1440"));
         assert!(error("sftp_server = 'sftp-server'").contains("absolute"));
     }
 

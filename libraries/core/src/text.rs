@@ -27,9 +27,36 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// A length of time as people say it, to the nearest minute.
+pub fn span(ms: u64) -> String {
+    let minutes = ms.saturating_add(30_000) / 60_000;
+    let parts = [(minutes / 1440, "day"), (minutes / 60 % 24, "hour"), (minutes % 60, "minute")];
+    let largest_two = parts.into_iter().skip_while(|&(count, _)| count == 0).take(2);
+    let words: Vec<String> = largest_two
+        .filter(|&(count, _)| count > 0)
+        .map(|(count, unit)| format!("{count} {unit}{}", if count == 1 { "" } else { "s" }))
+        .collect();
+    if words.is_empty() { "under a minute".into() } else { words.join(" ") }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::printable;
+    use super::*;
+
+    #[test]
+    fn a_span_has_its_two_largest_units() {
+        assert_eq!(
+            [29, 30, 298, 3600, 7860, 90_300].map(|seconds| span(seconds * 1000)),
+            [
+                "under a minute",
+                "1 minute",
+                "5 minutes",
+                "1 hour",
+                "2 hours 11 minutes",
+                "1 day 1 hour"
+            ]
+        );
+    }
 
     #[test]
     fn control_characters_become_text_and_the_rest_stays() {

@@ -101,6 +101,11 @@ fn tidy(cgroup: &Cgroup) -> Result<()> {
     }
 }
 
+/// Every process of the job's logins.
+pub(crate) fn login_pids(record: &JobRecord) -> Vec<u32> {
+    pids_in(&tracking(record))
+}
+
 /// The record's cgroups that hold every login, and never the supervisor itself.
 fn tracking(record: &JobRecord) -> Vec<Cgroup> {
     let theirs = record

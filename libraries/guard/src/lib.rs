@@ -4,8 +4,10 @@
 mod bpf;
 pub mod ending;
 pub mod fence;
+pub mod notices;
 mod program;
 mod publish;
+pub mod terminals;
 pub mod units;
 pub mod v1;
 pub mod v2;

@@ -79,6 +79,7 @@ fn carry_over(earlier: JobRecord, job: &mut JobRecord, dialect: &Dialect) {
     }
     job.name = earlier.name.or(job.name.take());
     job.member = job.member.take().or(earlier.member);
+    job.ends_ms = earlier.ends_ms.or(job.ends_ms);
     job.steps = earlier.steps;
     let all = job.idx_set();
     for &whole in dialect.named_steps {

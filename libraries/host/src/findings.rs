@@ -33,6 +33,7 @@ pub enum Check {
     Pam,
     Helper,
     Fence,
+    Bus,
     RemoveIpc,
     Selinux,
     Prove,

@@ -1,6 +1,7 @@
 //! The seam between the `gpuguard` command and a scheduler's crate.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use gpuguard_core::cgroup::Cgroup;
@@ -8,7 +9,8 @@ use gpuguard_core::dialect::Dialect;
 use gpuguard_core::error::Result;
 use gpuguard_core::gpu::{Gpu, Inventory};
 use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::record::Named;
+use gpuguard_core::queue::QueuedJob;
+use gpuguard_core::record::JobRecord;
 
 use crate::files::Files;
 use crate::findings::Findings;
@@ -25,13 +27,13 @@ pub struct Scheduler {
     /// How a job comes to have a node to itself.
     pub whole_node: &'static str,
 
-    /// A user's jobs that run or wait, anywhere in the cluster.
-    pub jobs_of: fn(Uid) -> Result<Vec<QueuedJob>>,
     pub jobs_by_id: fn(&[&JobId], Duration) -> Result<Vec<QueuedJob>>,
     /// The scheduler's name for a node need not be one that resolves.
     pub address_of: fn(node: &str) -> Result<String>,
     /// Tells a node that the connection from a TCP port is meant for a job.
     pub announce: fn(job: &str, node: &str, port: u16) -> Result<()>,
+    /// The scheduler's own way to run a command in a job on this node. The command is still to be added.
+    pub step_into: fn(&JobRecord, has_terminal: bool) -> Result<Command>,
 
     pub daemon_pid: fn() -> Result<u32>,
     /// This node's GPUs and jobs, also where nothing of gpuguard's is enabled.
@@ -50,24 +52,6 @@ pub struct Scheduler {
     pub restore: fn() -> Result<()>,
 }
 
-/// A job as the controller describes it.
-#[derive(Debug, Clone, PartialEq)]
-pub struct QueuedJob {
-    pub id: String,
-    pub member: Option<String>,
-    pub name: String,
-    /// What it is doing instead of running, such as `pending (Resources)`.
-    pub not_running: Option<String>,
-    /// Whether it is a part of a job of several parts, and not the first.
-    pub is_later_part: bool,
-    pub nodes: Vec<String>,
-    /// Where its script runs, else the first of `nodes`.
-    pub first_node: Option<String>,
-    pub time_left: String,
-    /// The most GPUs that its request can mean on one node, where that can be told.
-    pub gpus_asked: Option<usize>,
-}
-
 pub struct RunningJob {
     pub id: JobId,
     pub owner: Uid,
@@ -84,16 +68,4 @@ pub struct Needs {
     pub drop_in: Option<(PathBuf, &'static str)>,
     /// A file of the scheduler's, and the line to add to it.
     pub hook_line: Option<(PathBuf, String)>,
-}
-
-impl Named for QueuedJob {
-    fn id(&self) -> &str {
-        &self.id
-    }
-    fn member(&self) -> Option<&str> {
-        self.member.as_deref()
-    }
-    fn name(&self) -> Option<&str> {
-        Some(&self.name)
-    }
 }

@@ -34,10 +34,16 @@ pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
     run_patiently(program, arguments, PATIENCE)
 }
 
-pub fn run_patiently(program: &str, arguments: &[&str], patience: Duration) -> Result<String> {
-    let mut program = Command::new(program);
-    program.args(arguments).env("PATH", SYSTEM_PATH);
+pub fn run_patiently(name: &str, arguments: &[&str], patience: Duration) -> Result<String> {
+    let mut program = program(name);
+    program.args(arguments);
     command::output(program, patience)
+}
+
+pub fn program(name: &str) -> Command {
+    let mut program = Command::new(name);
+    program.env("PATH", SYSTEM_PATH);
+    program
 }
 
 pub fn unit_property(unit: &str, property: &str) -> Result<String> {

@@ -1,8 +1,7 @@
 //! One login's effects: reading the user's records, waiting for a job, and asking root.
 
 use std::cell::OnceCell;
-use std::io::{BufRead, BufReader};
-use std::os::unix::net::UnixStream;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::time::{Duration, Instant};
 
 use gpuguard_core::account::Account;
@@ -14,7 +13,7 @@ use gpuguard_core::record::{JobRecord, now_ms};
 use gpuguard_core::settings::{NoJobPolicy, Settings};
 use gpuguard_core::store::Store;
 use gpuguard_root::job::{Failure, Inside};
-use gpuguard_root::serve::{Reply, Request, send};
+use gpuguard_root::serve::{Reply, Request, Root, send};
 
 use crate::choice::{Choice, Chooser, Hints, Jobs, Miss};
 use crate::{Connection, Placement, Refusal, selector};
@@ -25,14 +24,14 @@ pub struct Login<'a> {
     pub account: Account,
     pub settings: Settings,
     pub dialect: &'static Dialect,
-    root: &'a UnixStream,
+    root: Root<'a>,
     traced_caller: OnceCell<Option<String>>,
 }
 
 impl<'a> Login<'a> {
     /// `settings` is the file as root has read it.
     pub fn new(
-        root: &'a UnixStream,
+        root: Root<'a>,
         dialect: &'static Dialect,
         account: Account,
         settings: Result<Vec<u8>>,
@@ -73,6 +72,10 @@ impl<'a> Login<'a> {
     pub fn enter(&self, choice: Choice, namespaces: bool) -> Result<Placement, Refusal> {
         let gpu_ids = self.settings.gpu_ids;
         if let Some(job) = &choice.job {
+            // Before the move, since the job may be at its limit already.
+            if self.settings.oom_kills_logins_first {
+                self.offer_to_the_oom_killer().unwrap_or_else(|error| log::warn!("{error}"));
+            }
             let inside = self.ask(&Request::Enter { job: job.id.clone(), namespaces })?;
             inside.warning.iter().for_each(|warning| log::warn!("{warning}"));
             return Ok(Placement::inside(job, &choice, inside, self.dialect, gpu_ids));
@@ -83,10 +86,16 @@ impl<'a> Login<'a> {
         Ok(Placement::outside_jobs(&choice, &inventory, gpu_ids))
     }
 
+    /// With this score, the kernel prefers any process of the login to any that has the usual 0.
+    fn offer_to_the_oom_killer(&self) -> Result<()> {
+        let score = self.root.oom_score.as_ref().ok_or(ErrorKind::PermissionDenied.into());
+        score.and_then(|mut score| score.write_all(b"1000")).cannot("raise the login's OOM score")
+    }
+
     fn ask(&self, request: &Request) -> Result<Inside, Refusal> {
-        let mut line = String::new();
+        let (socket, mut line) = (self.root.socket, String::new());
         let heard =
-            send(self.root, request).and_then(|()| BufReader::new(self.root).read_line(&mut line));
+            send(socket, request).and_then(|()| BufReader::new(socket).read_line(&mut line));
         let answer = heard.and_then(|_| Ok(serde_json::from_str::<Reply>(&line)?));
         Ok(answer.cannot("ask the login's root process")??)
     }

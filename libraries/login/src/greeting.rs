@@ -1,6 +1,5 @@
-//! The one line that an interactive login gets when there was something to choose.
+//! The one line that an interactive login gets where its user has several jobs.
 
-use gpuguard_core::ids::comma_list;
 use gpuguard_core::store::Store;
 use gpuguard_core::text::printable;
 
@@ -21,21 +20,16 @@ impl Placement {
             let jobs = Store::of_this_node().readable_jobs_of(owner).ok()?;
             servers = servers::elsewhere(owner, &jobs, self.job.as_ref(), login.dialect);
         }
-        if matches!(self.why, Why::Asked | Why::NoJob) && servers.is_empty() {
+        if self.why == Why::NoJob && servers.is_empty() {
             return None;
         }
-        let place = &self.place;
-        let gpus = match comma_list(self.gpus.iter().map(|gpu| gpu.idx)) {
-            list if list.is_empty() => "no GPU".into(),
-            list => format!("GPU IDX {list}"),
-        };
         let servers: String = servers.iter().map(|clause| format!("; {clause}")).collect();
+        let told = format!("gpuguard: you are {}{servers}.", self.place);
         let how = match hears_client {
+            _ if self.why == Why::Asked => return Some(printable(&told)),
             true => format!("log in with `ssh -o SetEnv={}=JOB`", selector::VARIABLE),
             false => "run `gpuguard use JOB` and log in again".into(),
         };
-        Some(printable(&format!(
-            "gpuguard: you are {place} with {gpus}{servers}. For another job, see `gpuguard status` and {how}."
-        )))
+        Some(printable(&format!("{told} For another job, see `gpuguard status` and {how}.")))
     }
 }

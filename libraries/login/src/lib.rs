@@ -6,10 +6,12 @@
 mod choice;
 mod connection;
 mod effects;
+pub mod environment;
 mod greeting;
 mod journal;
 pub mod pam_options;
 mod placement;
+pub mod queue;
 mod refusal;
 pub mod selector;
 pub mod servers;
@@ -18,7 +20,7 @@ pub use choice::{Choice, Hints, Why};
 pub use connection::Connection;
 pub use effects::Login;
 pub use journal::Visitor;
-pub use placement::Placement;
+pub use placement::{Placement, variables_for};
 pub use refusal::Refusal;
 
 /// By this variable PAM's account phase tells the session phase that it admitted the user for a job,

@@ -1,11 +1,14 @@
 //! What a login is to be told and given, once root has placed it.
 
+use std::collections::BTreeSet;
+
 use gpuguard_core::dialect::Dialect;
-use gpuguard_core::gpu::variables::{masks, masks_within};
+use gpuguard_core::gpu::variables::{masks, masks_within, ordinal};
 use gpuguard_core::gpu::{Gpu, Inventory};
 use gpuguard_core::ids::{JobId, comma_list};
-use gpuguard_core::record::{JobRecord, Named};
+use gpuguard_core::record::{JobRecord, Named, now_ms};
 use gpuguard_core::settings::GpuIds;
+use gpuguard_core::text::span;
 use gpuguard_root::job::Inside;
 
 use crate::{Choice, Why};
@@ -42,22 +45,18 @@ impl Placement {
             format!("gpuguard: this login may have fewer GPUs than job {id}, because {why}; {way_in} has them all.")
         });
 
-        let step = choice.step.as_ref().and_then(|step| job.steps.get(step));
-        let mut gpus = reachable.clone();
-        gpus.retain(|gpu| step.is_none_or(|step| step.gpus.contains(&gpu.idx)));
-        let mut variables = vec![(dialect.job_variable, job.id.to_string())];
-        if !gpus.is_empty() {
-            variables.push((dialect.gpus_variable, comma_list(gpus.iter().map(|gpu| gpu.idx))));
-        }
-        variables.extend(masks_within(&reachable, &gpus, &job.node_vendors, ids));
-
+        let (gpus, variables) =
+            variables_for(job, &reachable, choice.step.as_deref(), dialect, ids);
         let mut x11 = Vec::new();
         if let Some((display, authority)) = inside.x11 {
             x11.push(("DISPLAY", format!("localhost:{display}.0")));
             x11.extend(authority.map(|path| ("XAUTHORITY", path)));
         }
         let step: String = choice.step.iter().map(|step| format!(", step {step},")).collect();
-        let place = format!("in job {}{step}", job.label());
+        let left = job.time_left_ms(now_ms()).map(|ms| format!("{} left and ", span(ms)));
+        let numbered = numbered(&gpus, &reachable);
+        let place =
+            format!("in job {}{step} with {}{numbered}", job.label(), left.unwrap_or_default());
         let (job, why, among) = (Some(job.id.clone()), choice.why, choice.among);
         Self { job, why, gpus, variables, x11, namespaces: inside.namespaces, notice, place, among }
     }
@@ -71,9 +70,38 @@ impl Placement {
             x11: Vec::new(),
             namespaces: Vec::new(),
             notice: None,
-            place: "outside your jobs".into(),
+            place: "outside your jobs with no GPU".into(),
             among: choice.among,
         }
+    }
+}
+
+/// The GPUs to name, out of those of the job's that a process reaches, and the variables that do.
+pub fn variables_for(
+    job: &JobRecord,
+    reachable: &[Gpu],
+    step: Option<&str>,
+    dialect: &Dialect,
+    ids: GpuIds,
+) -> (Vec<Gpu>, Vec<(&'static str, String)>) {
+    let step = step.and_then(|step| job.steps.get(step));
+    let mut gpus = reachable.to_vec();
+    gpus.retain(|gpu| step.is_none_or(|step| step.gpus.contains(&gpu.idx)));
+    let mut variables = vec![(dialect.job_variable, job.id.to_string())];
+    if !gpus.is_empty() {
+        variables.push((dialect.gpus_variable, comma_list(gpus.iter().map(|gpu| gpu.idx))));
+    }
+    variables.extend(masks_within(reachable, &gpus, &job.node_vendors, ids));
+    (gpus, variables)
+}
+
+/// The numbers that work in a mask. The scheduler's would invite the user to export those.
+fn numbered(gpus: &[Gpu], reachable: &[Gpu]) -> String {
+    let ordinals: BTreeSet<usize> = gpus.iter().map(|gpu| ordinal(gpu, reachable)).collect();
+    match gpus.len() {
+        0 => "no GPU".into(),
+        1 => format!("1 GPU, numbered {}", comma_list(ordinals)),
+        count => format!("{count} GPUs, numbered {}", comma_list(ordinals)),
     }
 }
 
@@ -101,6 +129,7 @@ mod tests {
             let expected =
                 [("BATCH_JOB", "7"), ("BATCH_GPUS", idx), ("CUDA_VISIBLE_DEVICES", mask)];
             assert_eq!(placed.variables, expected.map(|(name, value)| (name, value.to_owned())));
+            assert!(placed.place.ends_with(&format!(", numbered {mask}")), "{}", placed.place);
             assert_eq!(placed.notice.is_some(), !withheld.is_empty());
         }
     }

@@ -3,6 +3,7 @@
 //! A child gives up root, and does all the reading, choosing and wording. This process stays root
 //! and answers its requests, which are lines of JSON. It is this process that enters the job.
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -46,11 +47,20 @@ pub struct Served {
     pub report: String,
 }
 
+/// What the child has of this process.
+pub struct Root<'a> {
+    pub socket: &'a UnixStream,
+    /// The kernel lets the child raise it. Had root raised it, the user could never lower it again.
+    pub oom_score: Option<File>,
+}
+
 /// Runs `unprivileged` in a child as `user`, and serves it until it has returned its report.
-pub fn serve(user: User, unprivileged: impl FnOnce(&UnixStream) -> String) -> Result<Served> {
+pub fn serve(user: User, unprivileged: impl FnOnce(Root<'_>) -> String) -> Result<Served> {
+    let oom_score = File::options().write(true).open("/proc/self/oom_score_adj").ok();
     let child = Child::start(MAX_SILENT_SECONDS, |socket| {
-        let report = sys::become_untraceable(user).cannot("act as the user");
-        let _ = send(socket, &Request::Report(report.map(|()| unprivileged(socket))));
+        let became = sys::become_untraceable(user).cannot("act as the user");
+        let report = became.map(|()| unprivileged(Root { socket, oom_score }));
+        let _ = send(socket, &Request::Report(report));
     });
     answer_all(user, &child.cannot("start the login's own process")?.socket)
 }

@@ -10,6 +10,7 @@ use gpuguard_core::error::Result;
 use gpuguard_core::fail;
 use gpuguard_core::gpu::Inventory;
 use gpuguard_core::ids::{Idx, IdxSet, JobId};
+use gpuguard_core::record::{UNLIMITED_MS, now_ms};
 use gpuguard_host::command;
 
 use crate::hostlist;
@@ -87,6 +88,23 @@ pub struct Verdict {
     pub gpus: IdxSet,
     /// The lines disagreed, so the job may hold more.
     pub disputed: bool,
+}
+
+/// When the job's time limit ends it, as the controller has it now.
+pub fn end_of(id: &JobId, patience: Duration) -> Result<u64> {
+    let mut squeue = Installation::of_this_process()?.command("squeue");
+    squeue.env("SLURM_TIME_FORMAT", "%s");
+    squeue.args(["--noheader", "--all", "--Format=JobID:|,EndTime:|", "--jobs", id.as_str()]);
+    let (answer, start) = (command::output(squeue, patience)?, format!("{id}|"));
+    match answer.lines().find_map(|line| line.strip_prefix(&start)?.strip_suffix('|')) {
+        // A job with no limit has a word there.
+        Some(end) => Ok(epoch_ms(end).unwrap_or(now_ms() + UNLIMITED_MS)),
+        None => fail!("the controller did not describe job {id}"),
+    }
+}
+
+pub(crate) fn epoch_ms(seconds: &str) -> Option<u64> {
+    seconds.parse::<u64>().ok().filter(|&seconds| seconds > 0)?.checked_mul(1000)
 }
 
 fn show_job(name: &str) -> Result<String> {

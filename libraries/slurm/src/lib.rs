@@ -6,6 +6,7 @@ mod callerid;
 pub mod controller;
 pub mod discovery;
 mod doctor;
+pub mod end_listener;
 pub mod extern_step;
 pub mod gres_report;
 pub mod hostlist;
@@ -37,6 +38,7 @@ pub static DIALECT: Dialect = Dialect {
     job_cgroup: extern_step::job_cgroup,
     is_in_a_task: extern_step::is_another_step,
     calling_job: callerid::ask,
+    jobs_of: queue::jobs_of,
 };
 
 pub static SCHEDULER: Scheduler = Scheduler {
@@ -45,10 +47,10 @@ pub static SCHEDULER: Scheduler = Scheduler {
     adopting_module: "pam_slurm_adopt",
     admitting_module: "pam_slurm",
     whole_node: "--exclusive, or an exclusive partition",
-    jobs_of: queue::jobs_of,
     jobs_by_id: queue::jobs_by_id,
     address_of: queue::address_of,
     announce: queue::announce,
+    step_into: queue::step_into,
     daemon_pid: || Ok(site::Slurmd::running()?.pid),
     inventory: running::inventory,
     running_jobs: running::jobs,

@@ -1,13 +1,15 @@
-//! What squeue says of jobs, for the commands that people run. No login ever comes here.
+//! What squeue says of jobs, and the steps that the commands start. No login is let in on its word.
 
 use std::process::Command;
 use std::time::Duration;
 
 use gpuguard_core::error::{Error, Result};
 use gpuguard_core::ids::{JobId, Uid, comma_list};
+use gpuguard_core::queue::{Phase, QueuedJob};
+use gpuguard_core::record::{JobRecord, Supervisor};
 use gpuguard_host::command;
-use gpuguard_host::scheduler::QueuedJob;
 
+use crate::extern_step::node_and_job;
 use crate::hostlist;
 use crate::installation::Installation;
 
@@ -15,13 +17,11 @@ use crate::installation::Installation;
 const FIELDS: &str = "JobID:|,JobArrayID:|,State:|,Reason:|,BatchHost:|,NodeList:|,TimeLeft:|,\
     tres-per-node:|,tres-per-job:|,tres-per-task:|,tres-per-socket:|,Name:|";
 const PATIENCE: Duration = Duration::from_secs(20);
+const ENDED: &str = "completing completed cancelled failed timeout preempted node_fail \
+    out_of_memory boot_fail deadline revoked stage_out";
 
-pub fn jobs_of(user: Uid) -> Result<Vec<QueuedJob>> {
-    let mut jobs = fetch(["--user", &user.to_string()], PATIENCE)?;
-    jobs.retain(|job| {
-        job.not_running.as_ref().is_none_or(|state| !state.starts_with("completing"))
-    });
-    Ok(jobs)
+pub fn jobs_of(user: Uid, patience: Duration) -> Result<Vec<QueuedJob>> {
+    fetch(["--states=all", &format!("--user={user}")], patience)
 }
 
 pub fn jobs_by_id(ids: &[&JobId], patience: Duration) -> Result<Vec<QueuedJob>> {
@@ -34,18 +34,24 @@ fn fetch(filter: [&str; 2], patience: Duration) -> Result<Vec<QueuedJob>> {
     Ok(command::output(squeue, patience)?.lines().filter_map(parse).collect())
 }
 
-/// A name's further lines are no job. A job that is still starting counts as running.
+/// A name's further lines are no job.
 pub fn parse(line: &str) -> Option<QueuedJob> {
     let fields: [&str; 12] = line.splitn(12, '|').collect::<Vec<_>>().try_into().ok()?;
     let [id, member, state, reason, batch_host, nodes, time_left, requests @ .., name] = fields;
     id.parse::<u32>().ok()?;
     let nodes = if nodes.is_empty() { Vec::new() } else { hostlist::expand(nodes).ok()? };
-    let reason = if reason == "None" { String::new() } else { format!(" ({reason})") };
+    let phase = match (state.to_lowercase(), reason) {
+        (state, "Prolog") if state == "running" => Phase::Starting,
+        (state, _) if state == "running" => Phase::Running,
+        (state, _) if ENDED.split(' ').any(|ended| ended == state) => Phase::Ended(state),
+        (state, "None") => Phase::Waiting(state),
+        (state, _) => Phase::Waiting(format!("{state} ({reason})")),
+    };
     Some(QueuedJob {
         id: id.into(),
         member: (member != id).then(|| member.into()),
         name: name.strip_suffix('|').unwrap_or(name).into(),
-        not_running: (state != "RUNNING").then(|| state.to_lowercase() + &reason),
+        phase,
         is_later_part: member.contains('+') && !member.ends_with("+0"),
         first_node: nodes.iter().find(|node| *node == batch_host).or(nodes.first()).cloned(),
         nodes,
@@ -63,12 +69,25 @@ pub fn address_of(node: &str) -> Result<String> {
 
 /// Tells `node`, through an empty step, that the connection from `port` is meant for `job`.
 pub fn announce(job: &str, node: &str, port: u16) -> Result<()> {
-    let mut srun = without_defaults("srun");
-    srun.args([format!("--jobid={job}"), format!("--nodelist={node}")]);
-    srun.args("--overlap --nodes=1 --ntasks=1 --mpi=none --chdir=/ --export=ALL".split(' '));
+    let mut srun = one_task_in(job, node);
     srun.args(["--job-name=gpuguard-connect", "/bin/true"]);
     srun.env(crate::variables::ANNOUNCED_PORT, port.to_string());
     command::output(srun, PATIENCE).map(drop)
+}
+
+pub fn step_into(job: &JobRecord, has_terminal: bool) -> Result<Command> {
+    let Supervisor::Slurm(stepd) = &job.supervisor;
+    let unnamed = Error(format!("the record of job {} does not name this node", job.id));
+    let mut srun = one_task_in(job.id.as_str(), &node_and_job(&stepd.socket).ok_or(unnamed)?.0);
+    srun.args(["--job-name=gpuguard-shell", "--whole"]).args(has_terminal.then_some("--pty"));
+    Ok(srun)
+}
+
+fn one_task_in(job: &str, node: &str) -> Command {
+    let mut srun = without_defaults("srun");
+    srun.args([format!("--jobid={job}"), format!("--nodelist={node}")]);
+    srun.args("--overlap --nodes=1 --ntasks=1 --mpi=none --chdir=/ --export=ALL".split(' '));
+    srun
 }
 
 /// People keep filters and formats in variables, and may be inside some other job.
@@ -124,6 +143,21 @@ mod tests {
         assert_eq!(gpus_asked(["N/A", "gres/gpu:4", "N/A", "N/A"]), Some(4));
         assert_eq!(gpus_asked(["N/A"; 4]), Some(0));
         assert_eq!(gpus_asked(["N/A", "N/A", "cpu=2,gres/gpu=1", "N/A"]), None);
+    }
+
+    #[test]
+    fn each_state_has_its_phase() {
+        let waiting = |state: &str| Phase::Waiting(state.into());
+        for (state, phase) in [
+            ("RUNNING|None", Phase::Running),
+            ("RUNNING|Prolog", Phase::Starting),
+            ("PENDING|Resources", waiting("pending (Resources)")),
+            ("SUSPENDED|None", waiting("suspended")),
+            ("TIMEOUT|TimeLimit", Phase::Ended("timeout".into())),
+            ("OUT_OF_MEMORY|None", Phase::Ended("out_of_memory".into())),
+        ] {
+            assert_eq!(parse(&format!("8|8|{state}|n1|n1|5:00|||||x|")).unwrap().phase, phase);
+        }
     }
 
     proptest! {

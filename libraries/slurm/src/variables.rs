@@ -17,7 +17,8 @@ pub fn describes_a_job(name: &str) -> bool {
         "SLURM_SACK_SOCKET",
         "SLURM_TIME_FORMAT",
     ];
-    (name.starts_with("SLURM_") || name.starts_with("SLURMD_")) && !SETTINGS.contains(&name)
+    let is_slurms = name.starts_with("SLURM_") || name.starts_with("SLURMD_");
+    is_slurms && !SETTINGS.contains(&name) || ["ENVIRONMENT", "SRUN_DEBUG"].contains(&name)
 }
 
 /// Slurm 22.05 tells MIG UUIDs only in `CUDA_VISIBLE_DEVICES`, one for each of `listed` in turn.

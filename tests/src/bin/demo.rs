@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup, gpus};
+use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup, Terminal, gpus};
 
 const COMMANDS: [&str; 4] = [
     "gpus  # those I may open",
@@ -45,6 +45,11 @@ fn main() -> ExitCode {
         "-".repeat(2 * COLUMN)
     );
     before.iter().zip(&after).for_each(|(left, right)| println!("{left:COLUMN$}| {right}"));
+
+    println!("\nBob has a terminal open when his job is cancelled. Its last line is:");
+    let terminal = Terminal::open(&node, &["bob@node"]);
+    node.root(&format!("await 'terminal_is_watched {0}'; scancel {0}", bob.id));
+    terminal.told_by_the_end().iter().for_each(|line| println!("  gpuguard: {line}"));
 
     if stay {
         println!(

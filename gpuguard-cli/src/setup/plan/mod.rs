@@ -16,6 +16,7 @@ use gpuguard_host::files::Files;
 use super::state::Reader;
 use super::undo::Undo;
 use super::{accounts, lines};
+use crate::bus;
 use crate::mode::Mode;
 pub use node::Node;
 
@@ -88,6 +89,10 @@ impl Plan {
         }
         if mode != Mode::Audit {
             planner.replace(LOGIND_DROP_IN.as_ref(), Reader::Logind, lines::LOGIND)?;
+            planner.replace(bus::PODMAN_SETTINGS.as_ref(), Reader::Podman, bus::PODMAN_LINES)?;
+            planner
+                .undo
+                .edit(files, bus::POLICY.as_ref(), Reader::Bus, |_| bus::policy(&settings))?;
         }
         let Planner { undo, mut remarks, obstacles, .. } = planner;
         if mode != Mode::ForceCommand && node.earlier_mode == Some(Mode::ForceCommand) {

@@ -53,7 +53,8 @@ fn each_mode_edits_only_the_files_that_it_needs() {
         let files = plan.undo.planned_state().files.into_keys();
         let names: Vec<_> =
             files.map(|file| file.file_name().unwrap().display().to_string()).collect();
-        assert_eq!(names.join(" "), format!("gpuguard.toml {expected} hooks"));
+        let podman_and_bus = if mode == Mode::Audit { "" } else { "gpuguard.conf gpuguard.conf " };
+        assert_eq!(names.join(" "), format!("{podman_and_bus}gpuguard.toml {expected} hooks"));
         assert_eq!(stack.contains("session required pam_gpuguard.so"), mode == Mode::Pam);
         assert_eq!((plan.settings.audit, plan.obstacles), (mode == Mode::Audit, vec![]));
     }

@@ -56,6 +56,8 @@ pub struct Handover {
     /// The job's place in a heterogeneous job.
     #[serde(default)]
     pub member: Option<String>,
+    #[serde(default)]
+    pub ends_ms: Option<u64>,
 }
 
 impl Store {

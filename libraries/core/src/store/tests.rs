@@ -102,7 +102,7 @@ fn concurrent_updates_are_all_kept() {
 #[test]
 fn a_handover_is_used_once() {
     let (_directory, store, _) = store_with_job_7();
-    let handover = Handover { gpus: [Idx(3)].into(), visible: "3".into(), member: None };
+    let handover = Handover { gpus: [Idx(3)].into(), visible: "3".into(), ..Handover::default() };
     store.put_handover(&8.into(), &handover).unwrap();
     assert_eq!(store.take_handover(&8.into()), Ok(Some(handover)));
     assert_eq!(store.take_handover(&8.into()), Ok(None));

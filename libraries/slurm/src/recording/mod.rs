@@ -9,7 +9,7 @@ use gpuguard_core::record::{JobRecord, Step};
 use gpuguard_core::store::Handover;
 
 use crate::allocation::Allocation;
-use crate::controller::JobReport;
+use crate::controller::{JobReport, epoch_ms};
 use crate::extern_step::ExternStep;
 use crate::hostlist;
 use crate::variables::{JOB_GPUS, learn_mig_uuids};
@@ -26,7 +26,9 @@ pub fn handover(job: &JobId, variable: impl Fn(&str) -> String) -> Result<Handov
         Some(format!("{leader}+{}", job.as_str().parse::<u32>().ok()?.checked_sub(leader)?))
     };
     let gpus = hostlist::idx_set(&variable(JOB_GPUS))?;
-    Ok(Handover { gpus, visible: variable(mask_name(Vendor::Nvidia)), member: member() })
+    // Slurm tells it from 23.02.
+    let ends_ms = epoch_ms(&variable("SLURM_JOB_END_TIME"));
+    Ok(Handover { gpus, visible: variable(mask_name(Vendor::Nvidia)), member: member(), ends_ms })
 }
 
 /// A job whose GPUs are known, and that logins cannot join yet.
@@ -36,6 +38,7 @@ pub struct StartingJob {
     name: Option<String>,
     member: Option<String>,
     spans_nodes: bool,
+    ends_ms: Option<u64>,
     allocation: Allocation,
 }
 
@@ -55,11 +58,12 @@ impl StartingJob {
             (name, member) = (report.name().map(str::to_owned), report.member());
             report.gpus_on(&step.node, inventory)
         });
+        let ends_ms = prolog.as_ref().and_then(|prolog| prolog.ends_ms);
         if let Some(prolog) = prolog {
             learn_mig_uuids(&mut allocation.gpus, &prolog.gpus, &prolog.visible);
         }
         let spans_nodes = nodes != Some(1) || member.as_ref().is_some_and(|id| id.contains('+'));
-        Self { step, owner, name, member, spans_nodes, allocation }
+        Self { step, owner, name, member, spans_nodes, ends_ms, allocation }
     }
 
     /// What to record of a job that is already running, if anything. It may have a record with too
@@ -78,7 +82,7 @@ impl StartingJob {
         let better =
             shortfall.is_some().then(resolve).filter(|job| job.allocation.improves_on(&gpus));
         let (step, allocation) = (step.clone(), Allocation { gpus, shortfall });
-        let same = Self { step, owner, name, member, spans_nodes, allocation };
+        let same = Self { step, owner, name, member, spans_nodes, ends_ms: None, allocation };
         better.or((unfiltered && !is_auditing).then_some(same))
     }
 
@@ -104,6 +108,7 @@ impl StartingJob {
             member: self.member,
             spans_nodes: self.spans_nodes,
             unfiltered: false,
+            ends_ms: self.ends_ms,
         };
         record.offer_name(self.name.as_deref());
         Ok(record)

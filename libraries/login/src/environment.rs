@@ -6,8 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use gpuguard_core::dialect::Dialect;
 use gpuguard_core::gpu::variables::MASKS;
-use gpuguard_login::{ADMITTED, selector};
 use serde::{Deserialize, Serialize};
+
+use crate::{ADMITTED, selector};
 
 pub const ORIGINAL_COMMAND: &str = "SSH_ORIGINAL_COMMAND";
 pub const AUTH_INFO: &str = "SSH_USER_AUTH";
