@@ -8,11 +8,12 @@ TO = $(DESTDIR)$(PREFIX)
 UNITS = $(TO)/lib/systemd/system
 TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuguard-tools
 SCENARIOS = cargo test --locked -q -p gpuguard-lab --test scenarios -- $(if $(SLURM),--slurm "$(SLURM)")
-SCRIPTS = .ci/run ci/* packaging/deb/p* tests/image/* tests/host/* $(filter-out %.conf,$(wildcard tests/guest/*))
+SCRIPTS = .ci/run ci/* packaging/deb/p* tests/image/* tests/host/* $(filter-out %.conf %/replay,$(wildcard tests/guest/*))
+PYTHON = libraries/pbs/hook.py tests/guest/replay
 export PATH := $(PATH):$(TOOLS)/python/bin:$(TOOLS)/deny/bin
 
 .PHONY: build install install-built install-plugin package demo bench lint unit test test-full \
-	test-hardware fuzz prerequisites
+	test-pbs test-hardware fuzz prerequisites
 
 build:
 	ci/build $(RELEASES)
@@ -26,6 +27,7 @@ install-built:
 	install -D -m 644 $(BUILT)/libpam_gpuguard.so $(DESTDIR)$(PAM_DIR)/pam_gpuguard.so
 	for release in $(RELEASES); do \
 		install -D -m 644 -t $(TO)/lib/gpuguard/plugins/$$release $(BUILT)/plugins/$$release/spank_gpuguard.so || exit; done
+	install -D -m 644 libraries/pbs/hook.py $(TO)/lib/gpuguard/pbs_hook.py
 	ln -sfn /var/lib/gpuguard/spank_gpuguard.so $(TO)/lib/gpuguard/spank_gpuguard.so
 	install -D -m 644 packaging/gpuguard-fence.service $(UNITS)/gpuguard-fence.service
 	install -D -m 644 packaging/slurmd-drop-in.conf $(UNITS)/slurmd.service.d/gpuguard.conf
@@ -74,6 +76,9 @@ lint: prerequisites
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	cargo deny --locked check licenses bans sources
 	shellcheck $(SCRIPTS)
+	ruff check -q --no-cache $(PYTHON)
+	ruff format -q --no-cache --check $(PYTHON)
+	mypy --strict --ignore-missing-imports --cache-dir target/mypy libraries/pbs/hook.py
 	! groff -man -t -ww -z man/* 2>&1 | grep .
 
 unit: prerequisites
@@ -86,6 +91,10 @@ test: lint unit package
 
 test-full: lint unit package
 	$(SCENARIOS) --full $(ONLY)
+
+# PBS=/opt/pbs is an installed OpenPBS, built on this machine's Debian release.
+test-pbs: package
+	$(SCENARIOS) --pbs "$(or $(PBS),$(error name an installed PBS, as in: make test-pbs PBS=/opt/pbs))" $(ONLY)
 
 # As root, on a machine with an NVIDIA GPU. It needs neither Slurm nor QEMU.
 test-hardware:

@@ -8,7 +8,7 @@
 Name: gpuguard
 Version: %{version}
 Release: 1
-Summary: Keeps each ssh login to the GPUs of its owner's Slurm job
+Summary: Keeps each ssh login to the GPUs of its owner's Slurm or PBS job
 License: MIT OR Apache-2.0
 AutoReqProv: no
 Requires: glibc >= 2.28, pam

@@ -5,13 +5,14 @@ use std::process::Command;
 
 use gpuguard_lab::{Output, repository};
 
-const CRATES: [&str; 10] = [
+const CRATES: [&str; 11] = [
     "adopt-helper",
     "gpuguard-cli",
     "libraries/core",
     "libraries/guard",
     "libraries/host",
     "libraries/login",
+    "libraries/pbs",
     "libraries/root",
     "libraries/slurm",
     "pam-gpuguard",
@@ -52,8 +53,11 @@ fn the_root_path_is_listed_whole_and_reads_in_one_sitting() {
     for file in sources("libraries/root/src").keys() {
         assert!(listed.contains(&file.as_str()), "SECURITY.md does not list {file}");
     }
-    let lines: usize = listed.iter().map(|file| read(file).lines().count()).sum();
-    assert!(lines <= 1200, "the root path has {lines} lines");
+    for other_schedulers in ["/pbs.rs", "/slurm.rs"] {
+        let files = listed.iter().filter(|file| !file.ends_with(other_schedulers));
+        let lines: usize = files.map(|file| read(file).lines().count()).sum();
+        assert!(lines <= 1200, "without {other_schedulers} the root path has {lines} lines");
+    }
     let ours = linked_into("gpuguard-root").into_iter().filter(|name| name.starts_with("gpuguard"));
     assert_eq!(ours.collect::<Vec<_>>(), ["gpuguard-root"]);
 }
@@ -79,7 +83,7 @@ fn only_its_own_code_and_a_line_in_each_front_name_slurm() {
         );
     }
     let expected = [
-        "adopt-helper/src/main.rs",
+        "adopt-helper/src/dialect.rs",
         "gpuguard-cli/src/lib.rs",
         // A word in the undo data, and a setting, that releases have stored.
         "gpuguard-cli/src/setup/state.rs",

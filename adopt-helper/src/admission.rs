@@ -18,8 +18,9 @@ use gpuguard_root::root_owned::read_at_most;
 use gpuguard_root::serve::Root;
 
 use crate::arguments::{self, Parsed, Request};
+use crate::dialect::dialect;
 use crate::launch::Launch;
-use crate::{DIALECT, tell};
+use crate::tell;
 
 /// sshd's name for the file. If it is missing, a client's own `SSH_USER_AUTH` could get through.
 const AUTH_INFO_PREFIX: &[u8] = b"/tmp/sshauth.";
@@ -49,9 +50,9 @@ fn admit(
     let connection =
         environment.text(Connection::VARIABLE).filter(|_| request == Request::SshLogin);
     visitor.source = connection.and_then(|text| Some(Connection::parse(&text)?.from.ip()));
-    let login = Login::new(root, DIALECT, account, settings)?;
+    let login = Login::new(root, dialect(), account, settings)?;
     let (asked, caller) =
-        (environment.text(selector::VARIABLE), environment.text(DIALECT.job_variable));
+        (environment.text(selector::VARIABLE), environment.text(dialect().job_variable));
     let hints =
         Hints { wanted: asked.as_deref(), calling_job: caller.as_deref(), connection: None };
 
@@ -80,14 +81,14 @@ fn admit(
 fn confine(login: &Login<'_>, hints: Hints<'_>) -> Result<Placement, Refusal> {
     // An ending step waits for its tasks and their output. The scheduler cannot kill what has left
     // the step's cgroup, and would drain the node.
-    if (DIALECT.is_in_a_task)(&Cgroup::all_of("self")?) {
-        let way_in = DIALECT.way_in.join(" ");
-        let why = format!("a process cannot leave a job step, so use {way_in} JOB from here.");
+    if (dialect().is_in_a_task)(&Cgroup::all_of("self")?) {
+        let way_across = dialect().way_across;
+        let why = format!("a process cannot leave a job step, so use {way_across} from here.");
         return Err(Refusal::Request(why));
     }
     refuse_gpus_on_standard_descriptors()?;
     let choice = login.choose(hints).map_err(|refusal| match std::io::stderr().is_terminal() {
-        true => queue::explained(refusal, login.account.uid, DIALECT),
+        true => queue::explained(refusal, login.account.uid, dialect()),
         false => refusal,
     });
     login.enter(choice?, true)

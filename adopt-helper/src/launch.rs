@@ -13,7 +13,7 @@ use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use gpuguard_login::{Login, Placement, Refusal};
 use serde::{Deserialize, Serialize};
 
-use crate::DIALECT;
+use crate::dialect::dialect;
 
 const SFTP_SERVERS: [&str; 3] = [
     "/usr/lib/openssh/sftp-server",
@@ -70,7 +70,7 @@ impl Launch {
         let key = keys::restrictions(auth_info, &owner, &sources)
             .map_err(|error| Refusal::Request(error.to_string()))?;
         // Both were only for us.
-        environment.take(DIALECT.job_variable);
+        environment.take(dialect().job_variable);
         if !settings.expose_auth_info {
             environment.take(AUTH_INFO);
         }
@@ -98,7 +98,7 @@ impl Launch {
     }
 
     pub fn placed(mut self, placement: Placement) -> Self {
-        self.environment.describe(&placement.variables, DIALECT);
+        self.environment.describe(&placement.variables, dialect());
         // A display that this very connection forwards is the one in front of the user.
         if self.environment.get("DISPLAY").is_none() {
             placement.x11.iter().for_each(|(name, value)| self.environment.set(name, value));

@@ -5,6 +5,7 @@ mod agent;
 mod arguments;
 #[allow(unsafe_code)]
 mod as_root;
+mod dialect;
 mod launch;
 mod motd;
 mod session;
@@ -12,8 +13,6 @@ mod session;
 mod sys;
 mod tell;
 mod user_rc;
-
-static DIALECT: &gpuguard_core::dialect::Dialect = &gpuguard_slurm::DIALECT;
 
 fn main() -> std::process::ExitCode {
     // `decide` runs in a child that has given up root.

@@ -12,8 +12,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::arguments::{self, Parsed};
 use crate::as_root::Entered;
+use crate::dialect::dialect;
 use crate::launch::Launch;
-use crate::{DIALECT, agent, motd, sys, tell, user_rc};
+use crate::{agent, motd, sys, tell, user_rc};
 
 /// What the kernel cuts the stack limit down to when it starts a setuid program.
 const SETUID_STACK_LIMIT: u64 = 8 << 20;
@@ -73,7 +74,7 @@ fn start(mut launch: Launch, outer_root: Option<OwnedFd>) -> ExitCode {
         if launch.needs_a_child { run_as_child(&mut command) } else { Err(command.exec()) };
     outcome.unwrap_or_else(|error| {
         let failure = Refusal::Request(format!("cannot run {:?}: {error}.", launch.program));
-        tell::user(&failure.sentence(DIALECT));
+        tell::user(&failure.sentence(dialect()));
         ExitCode::FAILURE
     })
 }

@@ -5,7 +5,8 @@ use std::io::Write;
 use gpuguard_core::logging;
 use gpuguard_login::{Refusal, Visitor};
 
-use crate::{DIALECT, sys};
+use crate::dialect::dialect;
+use crate::sys;
 
 /// Gives the caller as the log knows them before their account has been looked up.
 pub fn begin() -> Visitor {
@@ -14,12 +15,12 @@ pub fn begin() -> Visitor {
         logging::priority(level).into_iter().for_each(|it| gpuguard_root::sys::syslog(it, line));
     });
     let user = format!("uid {}", rustix::process::getuid().as_raw()).into();
-    Visitor { user, source: None, dialect: DIALECT }
+    Visitor { user, source: None, dialect: dialect() }
 }
 
 pub fn refused(visitor: &Visitor, refusal: &Refusal) {
     visitor.refused(refusal);
-    user(&refusal.sentence(DIALECT));
+    user(&refusal.sentence(dialect()));
 }
 
 pub fn user(line: &str) {

@@ -51,7 +51,10 @@ impl Command {
                     set_drop_ins(&plan.units, removes).and_then(|()| start_slices(&plan.units));
                 plan.raise().and(drop_ins)?;
                 if removes {
-                    fence::lift_except(&plan.units)?;
+                    // A scheduler's hook may have fenced its own daemon.
+                    fence::lift_except(&plan.units, |name| {
+                        name.starts_with(SCHEDULER.dialect.unit_prefix)
+                    })?;
                 }
             }
             Self::Refresh { unit } => {
@@ -100,7 +103,7 @@ pub fn set_service(enabled: bool) -> Result<()> {
 }
 
 fn take_down() -> Result<()> {
-    set_drop_ins(&[], true).and_then(|()| fence::lift_except(&[]))
+    set_drop_ins(&[], true).and_then(|()| fence::lift_except(&[], |_| false))
 }
 
 struct Plan {

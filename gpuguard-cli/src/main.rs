@@ -7,6 +7,7 @@ mod fence;
 mod host_keys;
 mod jobs;
 mod mode;
+mod pbs;
 mod replace;
 mod selinux;
 mod setup;
@@ -55,6 +56,8 @@ enum Command {
     Fence(fence::Command),
     /// Put the plugin for the scheduler's installed release in place; its unit runs this
     SelectPlugin,
+    #[command(flatten)]
+    Pbs(pbs::Command),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// For the package's scripts
@@ -93,6 +96,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Setup(arguments) => arguments.run()?,
         Command::Strays(arguments) => arguments.run()?,
         Command::SelectPlugin => (SCHEDULER.select_hook)()?,
+        Command::Pbs(command) => command.run()?,
         Command::Package(hook) => hook.run()?,
         Command::Probe(arguments) => arguments.run()?,
         Command::Completions { shell } => {

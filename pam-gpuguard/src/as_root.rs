@@ -14,7 +14,7 @@ use pam::items::Service;
 use pam::module::{PamHandle, PamHooks};
 
 use crate::verdict::{Answer, Call, Verdict};
-use crate::{DIALECT, as_user};
+use crate::{DIALECTS, as_user};
 
 #[link(name = "pam")]
 unsafe extern "C" {
@@ -123,8 +123,8 @@ fn variable(pam: &mut PamHandle, name: &str) -> Option<String> {
 /// child may name only ours.
 fn put_variable(pam: &mut PamHandle, entry: &str) -> Result<()> {
     let name = entry.split('=').next().unwrap_or_default();
-    let ours = [ADMITTED, "DISPLAY", "XAUTHORITY", DIALECT.job_variable, DIALECT.gpus_variable];
-    if !ours.contains(&name) && !MASKS.contains(&name) {
+    let is_jobs = DIALECTS.iter().any(|it| [it.job_variable, it.gpus_variable].contains(&name));
+    if !is_jobs && ![ADMITTED, "DISPLAY", "XAUTHORITY"].contains(&name) && !MASKS.contains(&name) {
         fail!("{name:?} is not a variable of gpuguard's");
     }
     if name == entry && variable(pam, name).is_none() {

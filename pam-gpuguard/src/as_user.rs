@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use gpuguard_core::account::{Account, Exemptions};
+use gpuguard_core::dialect::Dialect;
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::gpu::variables::MASKS;
 use gpuguard_core::logging;
@@ -10,7 +11,7 @@ use gpuguard_login::pam_options::Options;
 use gpuguard_login::{ADMITTED, Choice, Connection, Hints, Login, Refusal, Visitor, Why};
 use gpuguard_root::serve::{Request, Root, send};
 
-use crate::DIALECT;
+use crate::DIALECTS;
 use crate::verdict::{Answer, Call, Verdict};
 
 /// Root writes the lines, so that the journal shows them as root's and under sshd's pid.
@@ -25,12 +26,13 @@ pub fn decide(root: Root<'_>, call: &Call, settings: Result<Vec<u8>>) -> String 
     });
     let connection = call.connection.as_deref().and_then(Connection::parse);
     let source = connection.map(|connection| connection.from.ip());
-    let visitor = Visitor { user: (&call.user).into(), source, dialect: DIALECT };
+    let dialect = Dialect::in_force(DIALECTS);
+    let visitor = Visitor { user: (&call.user).into(), source, dialect };
     let decide = || {
         let account = Account::by_name(&call.user)?;
         let options = Options::parse(&call.arguments).map_err(Error)?;
         let socket = root.socket;
-        let login = Login::new(root, DIALECT, account, settings)?;
+        let login = Login::new(root, dialect, account, settings)?;
         let is_exempt = Exemptions::cover(&login.account, &login.settings);
         // Said either way, so that nothing which is read later can claim it.
         send(socket, &Request::Exempt(is_exempt)).cannot("tell the login's root process")?;
@@ -49,7 +51,7 @@ pub fn decide(root: Root<'_>, call: &Call, settings: Result<Vec<u8>>) -> String 
     };
     let mut verdict = decide().unwrap_or_else(|refusal| {
         visitor.refused(&refusal);
-        Verdict { messages: vec![refusal.sentence(DIALECT)], ..Answer::Refuse.into() }
+        Verdict { messages: vec![refusal.sentence(dialect)], ..Answer::Refuse.into() }
     });
     verdict.log = LOG.lock().map(|log| log.clone()).unwrap_or_default();
     serde_json::to_string(&verdict).unwrap_or_default()

@@ -9,4 +9,6 @@ mod as_root;
 mod as_user;
 mod verdict;
 
-static DIALECT: &gpuguard_core::dialect::Dialect = &gpuguard_slurm::DIALECT;
+use gpuguard_core::dialect::Dialect;
+
+static DIALECTS: [&Dialect; 2] = [&gpuguard_pbs::DIALECT, &gpuguard_slurm::DIALECT];

@@ -135,7 +135,7 @@ impl Caretaker {
         for owner in store.owners()? {
             // One that cannot be read is written anew if its job runs, and else goes with the epilog.
             for record in store.readable_jobs_of(owner).unwrap_or_default() {
-                let Supervisor::Slurm(stepd) = &record.supervisor;
+                let Supervisor::Slurm(stepd) = &record.supervisor else { continue };
                 if !processes::exists(stepd.pid) || !lacking.contains(&stepd.socket) {
                     ending::drop_if_abandoned(store, &record).unwrap_or_else(log);
                 } else if record.shortfall.is_none() && (is_auditing || !record.unfiltered) {

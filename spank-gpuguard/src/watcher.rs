@@ -19,8 +19,6 @@ const ASK_AGAIN: Duration = Duration::from_secs(600);
 const ASK_AGAIN_NEAR_THE_END: Duration = Duration::from_secs(60);
 /// A greeting tells the time left. The controller is not asked about each task of a large array.
 const JOBS_WITH_A_GREETING: std::ops::RangeInclusive<usize> = 2..=16;
-/// How long a new terminal has to get its shell.
-const NEW_FOR_SECONDS: i64 = 30;
 
 #[derive(Default)]
 pub struct Watcher {
@@ -65,7 +63,7 @@ impl Watcher {
                 }
                 self.jobs.insert(key, watched);
             }
-            for terminal in theirs.into_iter().filter(is_new) {
+            for terminal in theirs.into_iter().filter(Terminal::is_new) {
                 if !self.greeted.contains(&terminal)
                     && notices::tell_if_exempt(terminal, &jobs, &settings, &DIALECT)
                 {
@@ -137,8 +135,4 @@ impl Watched {
         let asked = job.ends_ms.filter(|&end| end > now_ms()).map(|_| Instant::now());
         Self { asked, warned: BTreeSet::new() }
     }
-}
-
-fn is_new(terminal: &Terminal) -> bool {
-    (now_ms() / 1000).cast_signed() - terminal.given_at < NEW_FOR_SECONDS
 }

@@ -27,13 +27,27 @@ use_own_slurm() {
     systemctl daemon-reload
 }
 
-# await CONDITION: fails after 90 seconds.
+# await CONDITION: fails after AWAIT_SECONDS, or 90.
 await() {
-    local deadline=$((SECONDS + 90))
+    local deadline=$((SECONDS + ${AWAIT_SECONDS:-90}))
     until eval "$1"; do
         ((SECONDS < deadline)) || { echo "gave up waiting for: $1" >&2 && return 1; }
         sleep 0.3
     done
+}
+
+# submit USER OPTION...: a job that writes its GPUs to /run/lab/out/ID, and sleeps. Prints the id.
+submit() {
+    as "$1" sbatch --parsable -o /run/lab/out/%j "${@:2}" --wrap 'gpus; exec sleep 3000'
+}
+
+cancel_all() {
+    scancel -p gpu && scancel -p exclusive
+}
+
+# It also fails if a hook has panicked.
+drained_nodes() {
+    sinfo -h -R && ! grep 'gpuguard: panicked' /var/log/slurm/slurmd.log
 }
 
 no_jobs() {
@@ -167,3 +181,7 @@ reload_sshd() {
 remove_job_cgroups() {
     await "! find /sys/fs/cgroup -depth -type d -path '*slurm*' \( -name 'job_*' -o -path '*/step_*' -o -name 's[0-9A-Z]????????????' \) -delete 2>&1 | grep -q ."
 }
+
+# On a PBS node, that file has its own form of the functions that ask the scheduler.
+# shellcheck source=/dev/null
+[ ! -e /usr/local/lib/pbs.sh ] || . /usr/local/lib/pbs.sh

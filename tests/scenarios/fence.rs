@@ -7,11 +7,12 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(every_route_is_closed_through_reloads_and_restarts).both_modes(),
+        scenario!(every_route_is_closed_through_reloads_and_restarts).neutral().both_modes(),
         scenario!(it_is_up_after_a_reboot).full_only(),
         scenario!(a_site_can_extend_it_and_take_it_down).full_only(),
         scenario!(setup_applies_a_changed_exemption).only(|cell| !cell.v1).full_only(),
         scenario!(a_user_with_no_job_can_be_admitted)
+            .neutral()
             .modes(&[Mode::Pam, Mode::ForceCommand])
             .on_every_site(),
         scenario!(it_is_up_only_where_its_rules_hold).only(|cell| cell.v1),

@@ -7,7 +7,7 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(a_keys_command_and_a_certificates_hold).quick_on_v2().both_modes(),
+        scenario!(a_keys_command_and_a_certificates_hold).neutral().quick_on_v2().both_modes(),
         scenario!(a_key_can_forbid_the_users_rc_file).both_modes().full_only(),
         scenario!(a_full_tmp_refuses_instead_of_unrestricting).quick_on_v1(),
         scenario!(keys_from_elsewhere_point_to_pam_mode).quick_on_v1().both_modes(),

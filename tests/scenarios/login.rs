@@ -14,9 +14,13 @@ pub fn all() -> Vec<Scenario> {
             .modes(&[HelperAlone, ForceCommand, Pam])
             .constrained_or_not()
             .on_every_site(),
-        scenario!(two_users_have_different_device_0).full_only().constrained_or_not(),
+        scenario!(two_users_have_different_device_0).neutral().full_only().constrained_or_not(),
         scenario!(forged_variables_grant_nothing).quick_on_v2().helper_alone().constrained_or_not(),
-        scenario!(the_newest_job_with_gpus_is_chosen).quick_on_v1().both_modes().on_every_site(),
+        scenario!(the_newest_job_with_gpus_is_chosen)
+            .neutral()
+            .quick_on_v1()
+            .both_modes()
+            .on_every_site(),
         scenario!(an_exclusive_job_keeps_all_eight).full_only().constrained_or_not(),
         scenario!(scancel_ends_the_login_and_leaves_nothing)
             .both_modes()
@@ -30,6 +34,7 @@ pub fn all() -> Vec<Scenario> {
             .on_every_site()
             .constrained_or_not(),
         scenario!(shells_commands_and_file_transfers_work)
+            .neutral()
             .both_modes()
             .constrained_or_not()
             .on_every_site()
@@ -102,7 +107,7 @@ fn the_newest_job_with_gpus_is_chosen(node: &Node) {
     let newer = node.start("alice", gpus(2));
     node.start("alice", gpus(0));
     assert_eq!(
-        node.ssh("alice", "echo $SLURM_JOB_ID $(gpus)").quiet(),
+        node.ssh("alice", "echo $SLURM_JOB_ID$PBS_JOBID $(gpus)").quiet(),
         format!("{} 1,2", newer.id)
     );
 }

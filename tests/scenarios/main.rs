@@ -16,7 +16,10 @@ mod notices;
 mod package;
 mod pam;
 mod pam_stacks;
+mod pbs;
+mod pbs_node;
 mod records;
+mod replay;
 mod runner;
 mod selinux;
 mod setup;
@@ -56,6 +59,9 @@ fn main() -> std::process::ExitCode {
         pam_stacks::all,
         selinux::all,
         upgrade::all,
+        replay::all,
+        pbs::all,
+        pbs_node::all,
         soak::all,
     ];
     runner::main(&groups.map(|group| group()).concat())

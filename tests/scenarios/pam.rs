@@ -7,7 +7,7 @@ use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(a_user_with_no_job_runs_nothing).quick_on_v1().both_modes(),
+        scenario!(a_user_with_no_job_runs_nothing).neutral().quick_on_v1().both_modes(),
         scenario!(the_whole_connection_is_adopted_beside_pam_systemd).modes(&[Mode::Pam]),
         scenario!(keyboard_interactive_logins_are_adopted)
             .quick_on_v2()

@@ -11,8 +11,7 @@ use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup, Site};
 use lexopt::Arg::{Long, Value};
 use lexopt::ValueExt;
 
-pub const USAGE: &str =
-    "options: [--full] [--cell NAME]... [--slurm PREFIX] [--keep] [--list] [PART OF A NAME]...";
+pub const USAGE: &str = "options: [--full] [--cell NAME]... [--slurm PREFIX | --pbs PREFIX] [--keep] [--list] [PART OF A NAME]...";
 
 #[derive(Clone)]
 pub struct Scenario {
@@ -25,6 +24,8 @@ pub struct Scenario {
     is_quick: fn(Cell) -> bool,
     needs_two_nodes: bool,
     sites: &'static [Site],
+    /// Whether it asks nothing that only one scheduler can give.
+    is_neutral: bool,
 }
 
 #[macro_export]
@@ -49,6 +50,7 @@ impl Scenario {
             is_quick: |_| true,
             needs_two_nodes: false,
             sites: &[Site::Plain],
+            is_neutral: false,
         }
     }
 
@@ -99,6 +101,11 @@ impl Scenario {
     /// One of the main scenarios, which also run on the hard site and under SELinux.
     pub fn on_every_site(self) -> Self {
         Self { sites: &[Site::Plain, Site::Hard, Site::Selinux], ..self }
+    }
+
+    /// It runs on PBS too, where gpuguard picks the cards.
+    pub fn neutral(self) -> Self {
+        Self { is_neutral: true, ..self }
     }
 
     pub fn only_on(self, sites: &'static [Site]) -> Self {
@@ -189,18 +196,25 @@ pub fn main(scenarios: &[Scenario]) -> ExitCode {
 
 fn parse_options() -> Result<Options, lexopt::Error> {
     let (mut options, mut parser) = (Options::default(), lexopt::Parser::from_env());
-    let mut own_slurm = None;
+    let (mut own_slurm, mut pbs, mut names) = (None, None, Vec::new());
     while let Some(argument) = parser.next()? {
         match argument {
             Long("full") => options.full = true,
             Long("keep") => options.keep = true,
             Long("list") => options.list = true,
-            Long("cell") => options.cells.push(Cell::named(&parser.value()?.string()?)?),
+            Long("cell") => names.push(parser.value()?.string()?),
+            Long("pbs") => pbs = Some(parser.value()?),
             Long("slurm") => own_slurm = Some(parser.value()?),
             Value(filter) => options.filters.push(filter.string()?),
             other => return Err(other.unexpected()),
         }
     }
+    if let Some(prefix) = pbs {
+        options.cells = Cell::with_pbs(prefix.as_ref())?.into();
+        options.cells.retain(|cell| names.is_empty() || names.iter().any(|name| name == cell.name));
+        return Ok(Options { full: true, ..options });
+    }
+    options.cells = names.iter().map(|name| Cell::named(name)).collect::<Result<_, _>>()?;
     if options.cells.is_empty() {
         options.cells = match own_slurm {
             Some(_) => Cell::like_the_host(),
@@ -224,7 +238,8 @@ fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) 
     let mut runs = Vec::new();
     let applies = |scenario: &Scenario| {
         scenario.needs_two_nodes == two_nodes
-            && scenario.sites.contains(&cell.site)
+            && (scenario.sites.contains(&cell.site)
+                || scenario.is_neutral && cell.pbs.is_some() && !cell.v1)
             && (scenario.applies)(cell)
     };
     for (turn, scenario) in scenarios.iter().enumerate().filter(|(_, scenario)| applies(scenario)) {
@@ -235,7 +250,7 @@ fn plan(scenarios: &[Scenario], cell: Cell, two_nodes: bool, options: &Options) 
             }
             // A pair of nodes has the machine to itself, so the quick run boots only one.
             Site::Plain => (scenario.is_quick)(cell) && !(two_nodes && cell.v1),
-            Site::Hard | Site::Selinux => {
+            Site::Hard | Site::Selinux | Site::Pbs => {
                 (scenario.is_quick)(cell) && !scenario.sites.contains(&Site::Plain)
             }
         };

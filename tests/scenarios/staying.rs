@@ -28,7 +28,8 @@ pub fn all() -> Vec<Scenario> {
 const SESSION: &str =
     "export XDG_RUNTIME_DIR=/run/user/1000 DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/1000/bus";
 
-const RECOVER: &str = "podman --storage-driver=vfs system migrate &>/dev/null";
+const RECOVER: &str =
+    "for _ in {1..6}; do podman --storage-driver=vfs system migrate &>/dev/null && break; done";
 
 /// Each of `programs` writes its GPUs to a file called `WHERE-PROGRAM`, and stays.
 fn start(programs: &[&str], place: &str) -> String {
@@ -68,7 +69,10 @@ fn check_programs(node: &Node, programs: &[&str]) {
     node.root(&format!("scancel {job}; await '! pgrep -f \"sleep [7]100\"'"));
     // As users.md says, for a container that was killed with its job.
     if programs.contains(&"podman") {
-        assert_eq!(node.ssh("alice", &format!("{RECOVER}; container podman --rm -- gpus")).ok(), "none");
+        assert_eq!(
+            node.ssh("alice", &format!("{RECOVER}; container podman --rm -- gpus")).ok(),
+            "none"
+        );
     }
 }
 

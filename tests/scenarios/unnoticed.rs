@@ -1,13 +1,13 @@
 //! The same client commands against plain sshd and against each mode. All that the user sees must
 //! be the same, but for what docs/users.md lists.
 
-use gpuguard_lab::{Mode, Node, free_ports, gpus, repository, slurm_job, write};
+use gpuguard_lab::{Mode, Node, free_ports, gpus, repository, write};
 
 use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    vec![scenario!(each_mode_looks_like_plain_sshd).quick_on_v2().modes(&[Mode::Off])]
+    vec![scenario!(each_mode_looks_like_plain_sshd).neutral().quick_on_v2().modes(&[Mode::Off])]
 }
 
 /// Each shell's start-up files, the first of which it reads for any command from sshd.
@@ -19,11 +19,7 @@ const SHELLS: [(&str, &str, &[&str]); 3] = [
 
 fn each_mode_looks_like_plain_sshd(node: &Node) {
     prepare(node);
-    node.start_all([
-        ("alice", slurm_job("--gres=gpu:1 --mem=900")),
-        ("bob", gpus(1)),
-        ("carol", gpus(1)),
-    ]);
+    node.start_all([("alice", gpus(1).with_megabytes(900)), ("bob", gpus(1)), ("carol", gpus(1))]);
     let directory = tempfile::tempdir().unwrap();
     let [first, second] = free_ports();
     let script = format!("{}/tests/host/client-commands {first} {second}", repository().display());
@@ -69,9 +65,15 @@ fn each_mode_looks_like_plain_sshd(node: &Node) {
 fn comparable(seen: &str, mode: Mode, is_guarded: bool) -> String {
     let (mut kept, mut has_read_a_file) = (String::new(), false);
     for line in seen.split_inclusive('\n') {
-        let is_jobs = ["SLURM_JOB_ID=", "SLURM_JOB_GPUS=", "CUDA_VISIBLE_DEVICES="]
-            .iter()
-            .any(|name| line.starts_with(name));
+        let is_jobs = [
+            "SLURM_JOB_ID=",
+            "SLURM_JOB_GPUS=",
+            "PBS_JOBID=",
+            "GPUGUARD_GPUS=",
+            "CUDA_VISIBLE_DEVICES=",
+        ]
+        .iter()
+        .any(|name| line.starts_with(name));
         let is_first_file = line.starts_with("read .") && !has_read_a_file;
         has_read_a_file = line.starts_with("read .");
         if is_guarded && mode == Mode::ForceCommand && is_first_file {

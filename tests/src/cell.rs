@@ -14,6 +14,8 @@ pub struct Cell {
     pub site: Site,
     /// Where a site's own build of Slurm is installed, on the host and on the node alike.
     pub own_slurm: Option<&'static str>,
+    /// The same for PBS, on a node that then has no Slurm.
+    pub pbs: Option<&'static str>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -22,10 +24,11 @@ pub enum Site {
     /// A compute node and its head node, unlike the plain site in all that tests/image/provision-hard sets.
     Hard,
     Selinux,
+    Pbs,
 }
 
 const fn plain(name: &'static str, suite: &'static str, release: &'static str, v1: bool) -> Cell {
-    Cell { name, suite, release, v1, site: Site::Plain, own_slurm: None }
+    Cell { name, suite, release, v1, site: Site::Plain, own_slurm: None, pbs: None }
 }
 
 /// `make test` has the first three.
@@ -75,6 +78,27 @@ impl Cell {
         Ok(Self { name, release, own_slurm: Some(prefix.display().to_string().leak()), ..self })
     }
 
+    /// The cells for the PBS that is installed under `prefix`. On v1 its own cgroups hook is on.
+    pub fn with_pbs(prefix: &Path) -> Result<[Self; 2], String> {
+        let Some(&like) = Self::like_the_host().first() else {
+            return Err("no cell has this machine's Debian release".into());
+        };
+        if !prefix.is_absolute() || !prefix.join("sbin/pbs_mom").exists() {
+            return Err(format!(
+                "--pbs needs the absolute path of a directory with sbin/pbs_mom in it, not {}",
+                prefix.display()
+            ));
+        }
+        let pbs = Some(&*prefix.display().to_string().leak());
+        Ok([("pbs-v2", false), ("pbs-v1", true)].map(|(name, v1)| Self {
+            name,
+            v1,
+            site: Site::Pbs,
+            pbs,
+            ..like
+        }))
+    }
+
     pub fn at_least(&self, release: &str) -> bool {
         self.release >= release
     }
@@ -101,7 +125,11 @@ impl Cell {
     }
 
     fn image_kind(&self) -> Option<&'static str> {
-        (self.site != Site::Plain).then_some(self.name)
+        match self.site {
+            Site::Plain => None,
+            Site::Pbs => Some("pbs"),
+            Site::Hard | Site::Selinux => Some(self.name),
+        }
     }
 }
 

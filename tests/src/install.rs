@@ -44,8 +44,12 @@ pub fn install(vm: &Vm) {
     let other = std::env::var_os("GPUGUARD_LAB_PACKAGE").map(PathBuf::from);
     put(&other.unwrap_or_else(|| package("deb")), &PACKAGE[1..]);
     put(&"tests/guest/lab.sh", "usr/local/lib/lab.sh");
+    vm.cell.pbs.into_iter().for_each(|_| put(&"tests/guest/pbs.sh", "usr/local/lib/pbs.sh"));
+    for event in ["begin", "launch", "suspend", "resume", "deleted", "out-of-time", "periodic"] {
+        put(&format!("tests/pbs-events/{event}"), &format!("usr/local/lib/pbs-events/{event}"));
+    }
     put(&"tests/guest/tmpfiles.conf", "etc/tmpfiles.d/lab.conf");
-    for script in ["gpus", "nvidia-smi", "facts", "container"] {
+    for script in ["gpus", "nvidia-smi", "facts", "container", "replay"] {
         put(&format!("tests/guest/{script}"), &format!("usr/local/bin/{script}"));
     }
     for program in ["gpuguard-hardware-test", "gpuguard-stopwatch"] {
@@ -59,6 +63,11 @@ pub fn install(vm: &Vm) {
     }
     unpack(vm, stage.path());
     vm.cell.own_slurm.into_iter().for_each(|prefix| use_own_slurm(vm, prefix));
+    vm.cell.pbs.into_iter().for_each(|prefix| {
+        if vm.control("[ -e /etc/pbs.conf ]").status != 0 {
+            copy_prefix(vm, prefix, &["--exclude=*.a"]);
+        }
+    });
     // The files as Debian ships them, which each setup starts from.
     vm.control("chmod 644 /etc/tmpfiles.d/lab.conf; [ -d /etc/pam.d.stock ] || cp -a /etc/pam.d /etc/pam.d.stock").ok();
     // As doctor advises: sshd would shut the host out after a scenario's refusals.
@@ -70,23 +79,22 @@ pub fn install(vm: &Vm) {
     vm.control(&format!("dpkg --force-unsafe-io -i {PACKAGE}")).ok();
 }
 
-fn use_own_slurm(vm: &Vm, prefix: &str) {
-    let tar = Command::new("tar")
-        .args([
-            "-c",
-            "--owner=0",
-            "--group=0",
-            "--exclude=./etc",
-            "--exclude=*.a",
-            "-C",
-            prefix,
-            ".",
-        ])
+fn copy_prefix(vm: &Vm, prefix: &str, exclusions: &[&str]) {
+    let mut tar = Command::new("tar");
+    let tar = tar
+        .args(["-c", "--owner=0", "--group=0"])
+        .args(exclusions)
+        .args(["-C", prefix, "."])
         .output()
         .unwrap();
     assert!(tar.status.success());
     let prefix = crate::quote(prefix);
     vm.control_with_input(&format!("mkdir -p {prefix}; tar -x -C {prefix}"), &tar.stdout).ok();
+}
+
+fn use_own_slurm(vm: &Vm, prefix: &str) {
+    copy_prefix(vm, prefix, &["--exclude=./etc", "--exclude=*.a"]);
+    let prefix = crate::quote(prefix);
     let notifies = vm.cell.at_least("23.11");
     vm.control(&format!("set -e; . /usr/local/lib/lab.sh; use_own_slurm {prefix} {notifies}")).ok();
 }

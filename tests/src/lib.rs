@@ -12,7 +12,7 @@ mod setup;
 mod terminal;
 mod vm;
 
-pub use ask::{Ask, gpus, slurm_job};
+pub use ask::{Ask, gpus, pbs_job, slurm_job};
 pub use cell::{CELLS, Cell, Site};
 pub use install::{PACKAGE, PENALTY_EXEMPTIONS, first_release, package};
 pub use node::{Job, Node};

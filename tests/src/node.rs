@@ -112,7 +112,16 @@ impl Node {
         if self.head.is_some() {
             cluster = cluster.on_the_hard_site();
         }
-        if self.cluster.take().as_ref() != Some(&cluster) {
+        let is_current = self.cluster.take().as_ref() == Some(&cluster);
+        if let Some(prefix) = self.cell().pbs.filter(|_| !is_current) {
+            self.all().for_each(|node| drop(node.root(&format!("start_pbs {}", quote(prefix)))));
+            self.root(if cluster.two_nodes {
+                "prepare_server gpu01 gpu02"
+            } else {
+                "prepare_server gpu01"
+            });
+            self.all().for_each(|node| drop(node.root("await_hooks")));
+        } else if !is_current {
             let controller = self.head.as_deref().unwrap_or(self);
             controller.root(&cluster.script(true));
             for node in self.all().filter(|node| !std::ptr::eq(*node, controller)) {
@@ -146,7 +155,7 @@ impl Node {
         }
         self.end_jobs();
         for node in self.all() {
-            let drained = node.root("rm -rf /run/lab/out/*; sinfo -h -R; ! grep 'gpuguard: panicked' /var/log/slurm/slurmd.log");
+            let drained = node.root("rm -rf /run/lab/out/*; drained_nodes");
             assert_eq!(drained, "");
         }
         if tainted {
@@ -155,7 +164,7 @@ impl Node {
     }
 
     pub fn end_jobs(&self) {
-        self.root("scancel -p gpu; scancel -p exclusive; await no_jobs");
+        self.root("cancel_all; await no_jobs");
     }
 
     pub fn reboot(&self) {
@@ -260,10 +269,8 @@ impl Node {
     #[track_caller]
     pub fn start_many(&self, jobs: &[(&str, Ask)]) -> Vec<Job> {
         let submit = |(user, ask): &(&str, Ask)| {
-            let options = ask.options();
-            format!(
-                "ids+=($(as {user} sbatch --parsable -o /run/lab/out/%j {options} --wrap 'gpus; exec sleep 3000'))\n"
-            )
+            let options = if self.cell().pbs.is_some() { ask.pbs_options() } else { ask.options() };
+            format!("ids+=($(submit {user} {options}))\n")
         };
         let wait = "for id in ${ids[@]}; do await \"[ -s /run/lab/out/$id ]\"; echo $id $(</run/lab/out/$id); done";
         let started = self.root(&(jobs.iter().map(submit).collect::<String>() + wait));
@@ -333,7 +340,7 @@ impl Node {
 
     /// The end of the logs, for the report of a failure.
     pub fn logs(&self) -> String {
-        self.try_root("grep -E 'error|gpuguard' /var/log/slurm/slurmd.log | tail -n 5; journalctl -q -n 300 | grep -iE 'gpuguard|error|fatal' | tail -n 6").stdout
+        self.try_root("grep -shE 'error|gpuguard' /var/log/slurm/slurmd.log /var/spool/pbs/mom_logs/* | tail -n 5; journalctl -q -n 300 | grep -iE 'gpuguard|error|fatal' | tail -n 6").stdout
     }
 
     fn all(&self) -> impl Iterator<Item = &Self> {

@@ -57,6 +57,11 @@ impl Terminal {
     }
 
     #[track_caller]
+    pub fn wait_until_shown(&mut self, words: &str) {
+        self.wait(words, |terminal| terminal.screen().find(words));
+    }
+
+    #[track_caller]
     pub fn told_by_the_end(mut self) -> Vec<String> {
         self.wait("the login's end", |terminal| terminal.ssh.try_wait().unwrap());
         self.told()

@@ -60,7 +60,7 @@ pub fn examine_account_order(
             Check::Pam,
             format!(
                 "{} in {} moves logins too, perhaps to another job",
-                SCHEDULER.adopting_module,
+                SCHEDULER.adopting_module.unwrap_or_default(),
                 peer.file.display()
             ),
             SET_UP,

@@ -105,7 +105,7 @@ impl Rule {
 
     /// The peer is the scheduler's own module for adopting logins.
     pub fn runs_peer(&self) -> bool {
-        self.runs(&format!("{}.so", SCHEDULER.adopting_module))
+        SCHEDULER.adopting_module.is_some_and(|module| self.runs(&format!("{module}.so")))
     }
 
     /// Whether it is a line of the peer's that acts in `service`.

@@ -7,6 +7,8 @@ mod plan;
 mod state;
 mod undo;
 
+use clap::builder::PossibleValuesParser;
+use gpuguard_cli::{NAMED_SCHEDULER, SCHEDULER, SCHEDULERS};
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
 use gpuguard_host::files::Disk;
@@ -31,11 +33,25 @@ pub struct Arguments {
     /// [default: the mode that was last applied, else force-command where it can serve, else pam]
     #[arg(long, value_enum, ignore_case = true)]
     mode: Option<Mode>,
+    /// [default: the one that was last set up, else the one that runs]
+    #[arg(long, value_parser = scheduler_names(), ignore_case = true)]
+    scheduler: Option<String>,
+}
+
+fn scheduler_names() -> PossibleValuesParser {
+    SCHEDULERS.map(|scheduler| &*scheduler.dialect.name.to_lowercase().leak()).into()
 }
 
 impl Arguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
+        let is_named =
+            |name: &str| self.scheduler.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(name));
+        if let Some(named) = SCHEDULERS.into_iter().find(|it| is_named(it.dialect.name)) {
+            NAMED_SCHEDULER.get_or_init(|| named);
+        }
+        // Now, since undoing setup changes what would be found.
+        std::sync::LazyLock::force(&SCHEDULER);
         let _alone = lock()?;
         let earlier = Undo::load()?;
         if self.undo {
@@ -56,8 +72,10 @@ impl Arguments {
             fail!("setup cannot go on, and has changed nothing");
         }
         if !self.apply {
+            let named: String =
+                self.scheduler.iter().map(|it| format!(" --scheduler {it}")).collect();
             output::say(&format!(
-                "Nothing was changed. To do this, run: gpuguard setup --apply --mode {mode}"
+                "Nothing was changed. To do this, run: gpuguard setup --apply --mode {mode}{named}"
             ));
             return Ok(());
         }

@@ -12,12 +12,16 @@ use crate::record::JobRecord;
 /// Each scheduler's crate has one.
 pub struct Dialect {
     pub name: &'static str,
+    /// Whether this node's logins go by it. The last of a front's list always does.
+    pub is_in_force: fn() -> bool,
     /// The commands that start a job, as they stand in a sentence.
     pub submit: &'static str,
     /// The command that lists jobs.
     pub queue: &'static str,
-    /// The scheduler's own way into a running job, and its option for naming the job.
-    pub way_in: [&'static str; 2],
+    /// The scheduler's own way to a shell in a job.
+    pub way_in: &'static str,
+    /// The command by which a job's own process reaches another job, called JOB.
+    pub way_across: &'static str,
     /// How the names of the scheduler's systemd units begin.
     pub unit_prefix: &'static str,
     /// The two variables that a login gets: the job's id, and the IDX of its GPUs. A task's would
@@ -41,6 +45,10 @@ pub struct Dialect {
 }
 
 impl Dialect {
+    pub fn in_force([first, last]: [&'static Self; 2]) -> &'static Self {
+        if (first.is_in_force)() { first } else { last }
+    }
+
     /// The one of `jobs` that a process in `cgroups` belongs to, as a login or in a step.
     pub fn job_of<'a>(&self, cgroups: &[Cgroup], jobs: &'a [JobRecord]) -> Option<&'a JobRecord> {
         jobs.iter()

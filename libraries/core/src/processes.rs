@@ -7,6 +7,9 @@ use gpuguard_root::cgroup::Cgroup;
 
 use crate::ids::Uid;
 
+/// Linux shows programs the same on every machine that has a GPU.
+const TICKS_PER_SECOND: u64 = 100;
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Process {
     pub pid: u32,
@@ -51,8 +54,27 @@ impl Process {
 
     /// In the kernel's ticks since it booted.
     pub fn started_at(&self) -> Option<u64> {
+        self.statistic(22)
+    }
+
+    /// New means under 150 seconds old.
+    pub fn leads_a_new_session_without_terminal(&self) -> bool {
+        let now = rustix::system::sysinfo().uptime.cast_unsigned();
+        self.statistic(6) == Some(self.pid.into())
+            && self.statistic(7) == Some(0)
+            && self.started_at().is_some_and(|ticks| ticks / TICKS_PER_SECOND + 150 > now)
+    }
+
+    /// A field of /proc/PID/stat, by its number in proc(5). The name, which is the second, may hold anything.
+    fn statistic(&self, number: usize) -> Option<u64> {
         let stat = std::fs::read(format!("/proc/{}/stat", self.pid)).ok()?;
-        String::from_utf8_lossy(&stat).rsplit(')').next()?.split_whitespace().nth(19)?.parse().ok()
+        String::from_utf8_lossy(&stat)
+            .rsplit(')')
+            .next()?
+            .split_whitespace()
+            .nth(number - 3)?
+            .parse()
+            .ok()
     }
 
     pub fn program(&self) -> Option<PathBuf> {

@@ -55,17 +55,18 @@ fn forget(store: &Store, owner: Uid, job: &JobId, mut cgroups: Vec<Cgroup>) -> R
     // An epilog that runs inside the job must not end itself, which would drain the node.
     let own = Cgroup::all_of("self").unwrap_or_default();
     cgroups.retain(|cgroup| !cgroup.holds(&own));
-    end_logins(job, &cgroups);
+    // The scheduler has ended them all, unless the supervisor was killed or a login hid in a cgroup
+    // that it made, which v1 allows.
+    kill_all_in(job, &cgroups);
     let tidied = cgroups.iter().try_for_each(tidy);
     store.lock(owner)?.retain(|id| id != job)?;
     store.take_handover(job).and(tidied)
 }
 
-/// The scheduler has ended them all, unless the supervisor was killed or a login hid in a cgroup
-/// that it made, which v1 allows. Such a login would keep GPUs that are about to be somebody else's.
+/// A process that outlived its job would keep GPUs that are about to be somebody else's.
 ///
 /// It loops because `cgroup.kill` does not wait, and v1 and Linux before 5.14 lack that file.
-fn end_logins(job: &JobId, cgroups: &[Cgroup]) {
+pub fn kill_all_in(job: &JobId, cgroups: &[Cgroup]) {
     let deadline = Instant::now() + PATIENCE;
     loop {
         let pids = pids_in(cgroups);
@@ -73,7 +74,7 @@ fn end_logins(job: &JobId, cgroups: &[Cgroup]) {
             return;
         }
         if Instant::now() > deadline {
-            return log::error!("processes of logins to job {job} would not end");
+            return log::error!("processes of job {job} would not end");
         }
         // Where the kernel has this file, no fork escapes and no reused pid is hit.
         if !cgroups

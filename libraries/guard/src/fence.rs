@@ -51,11 +51,12 @@ pub fn raise(units: &[Unit], exempt: &Exemptions) -> Result<()> {
     raised.into_iter().collect()
 }
 
-/// Takes the fence down everywhere but around `kept`.
-pub fn lift_except(kept: &[Unit]) -> Result<()> {
+/// Takes the fence down everywhere but around `kept`, and around the units that `is_kept` knows by name.
+pub fn lift_except(kept: &[Unit], is_kept: impl Fn(&str) -> bool) -> Result<()> {
     let (filter, kept) = (filter(), cgroups_of(kept));
     let mut fenced = fenced()
         .into_iter()
+        .filter(|cgroup| !is_kept(cgroup.name()))
         .filter(|cgroup| !kept.iter().any(|kept| kept.holds(std::slice::from_ref(cgroup))));
     fenced.try_for_each(|cgroup| lift(&cgroup, &filter))
 }

@@ -12,4 +12,4 @@ pub mod units;
 pub mod v1;
 pub mod v2;
 
-pub use publish::publish;
+pub use publish::{publish, put_up};

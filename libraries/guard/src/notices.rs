@@ -80,7 +80,10 @@ pub fn tell_if_exempt(
     let Some(login) = Process::of_user(terminal.owner).find(is_the_login) else { return false };
     // sshd puts a dash before the name of a shell that has no command.
     let words = std::fs::read(format!("/proc/{}/cmdline", login.pid)).unwrap_or_default();
-    if words.starts_with(b"-") && dialect.job_of(&login.cgroups(), jobs).is_none() {
+    if words.starts_with(b"-")
+        && dialect.job_of(&login.cgroups(), jobs).is_none()
+        && terminal.is_news("exempt", login.pid.into())
+    {
         let sentence = format!(
             "your account is exempt, so you are outside your job {}, and every GPU is open to you. To enter the job, run `gpuguard shell {}`.",
             job.label(),

@@ -1,10 +1,9 @@
 //! A job's start: its filter goes up, and then its record appears, so that no login gets in ahead.
 
 use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Tree, Version};
+use gpuguard_core::cgroup::{Cgroup, Tree, Version};
 use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
+use gpuguard_core::error::{Error, Result};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::{Gpu, Inventory};
 use gpuguard_core::ids::comma_list;
@@ -27,7 +26,7 @@ pub fn publish(
     }
     job.unfiltered = Settings::is_auditing();
     if !job.unfiltered {
-        put_up(&filter, &job)?;
+        put_up(&filter, deciding_cgroup(&job)?, &job.gpus)?;
     }
     job.closed = filter.closed_files(inventory);
 
@@ -44,28 +43,27 @@ pub fn publish(
     Ok(())
 }
 
-fn put_up(filter: &Filter, job: &JobRecord) -> Result<()> {
-    let version = Version::of_this_node();
+/// The one of the logins' cgroups that decides on devices.
+fn deciding_cgroup(job: &JobRecord) -> Result<&Cgroup> {
+    let is_v2 = Version::of_this_node() == Version::V2;
     let mut all = job.cgroups.adopted.iter().chain(&job.cgroups.joined);
-    match (version, all.find(|cgroup| version == Version::V2 || cgroup.has_controller("devices"))) {
-        (_, None) => fail!("the devices controller of cgroup v1 is not mounted"),
-        (Version::V2, Some(cgroup)) => {
-            v2::keep_inherited(cgroup)?;
-            v2::apply(cgroup, filter, &Exemptions::default())
-        }
-        (Version::V1, Some(cgroup)) => {
-            if ending::is_ours(cgroup) {
-                cgroup.create()?;
-            }
-            v1::apply(cgroup, filter)?;
-            let own = job.gpus.iter().flat_map(Gpu::all_devices).map(|device| device.number);
-            v1::reopen(
-                cgroup,
-                own.chain(filter.mig_monitor().filter(|&file| !filter.denies(file))),
-            );
-            Ok(())
-        }
+    let found = all.find(|cgroup| is_v2 || cgroup.has_controller("devices"));
+    found.ok_or(Error("the devices controller of cgroup v1 is not mounted".into()))
+}
+
+/// Binds `cgroup` by the filter of a job that holds `gpus`.
+pub fn put_up(filter: &Filter, cgroup: &Cgroup, gpus: &[Gpu]) -> Result<()> {
+    if Version::of_this_node() == Version::V2 {
+        v2::keep_inherited(cgroup)?;
+        return v2::apply(cgroup, filter, &Exemptions::default());
     }
+    if ending::is_ours(cgroup) {
+        cgroup.create()?;
+    }
+    v1::apply(cgroup, filter)?;
+    let own = gpus.iter().flat_map(Gpu::all_devices).map(|device| device.number);
+    v1::reopen(cgroup, own.chain(filter.mig_monitor().filter(|&file| !filter.denies(file))));
+    Ok(())
 }
 
 /// Keeps what the job's steps told an earlier record of this run, which may have had fewer GPUs.

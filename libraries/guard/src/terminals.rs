@@ -10,7 +10,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
 use gpuguard_core::ids::Uid;
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::record::{JobRecord, now_ms};
+use gpuguard_core::store::Store;
 use gpuguard_core::text::printable;
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
@@ -20,13 +21,14 @@ const DIRECTORY: &str = "/dev/pts";
 /// Another writer has a terminal for a moment. A stopped or full one stays so.
 const TRIES: u32 = 10;
 const PAUSE: Duration = Duration::from_millis(10);
+const NEW_FOR_SECONDS: i64 = 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Terminal {
     number: u32,
     pub owner: Uid,
     /// When it was given to its owner, in seconds since the epoch. Numbers are used again.
-    pub given_at: i64,
+    given_at: i64,
     /// Its file system and inode. A container has terminals of its own, with the same numbers.
     file: (u64, u64),
 }
@@ -51,6 +53,18 @@ impl Terminal {
             .filter(|it| it.owner == job.owner && inputs.contains(&it.file))
             .copied()
             .collect()
+    }
+
+    /// Whether it may still be waiting for its shell.
+    pub fn is_new(&self) -> bool {
+        (now_ms() / 1000).cast_signed() - self.given_at < NEW_FOR_SECONDS
+    }
+
+    /// Whether it has yet to hear this `version` of a line on `topic`. From now on it counts as told.
+    pub fn is_news(&self, topic: &str, version: u64) -> bool {
+        let (name, said) =
+            (format!("{}.{topic}", self.number), format!("{} {version}", self.given_at));
+        Store::of_this_node().replace_note(&name, &said).is_ok_and(|before| before != said)
     }
 
     pub fn is_input_of(&self, pid: u32) -> bool {

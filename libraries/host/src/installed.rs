@@ -55,6 +55,10 @@ pub fn selinux_module() -> PathBuf {
     under_prefix("share/selinux/packages/gpuguard.cil")
 }
 
+pub fn pbs_hook() -> PathBuf {
+    library().join("pbs_hook.py")
+}
+
 pub fn library() -> PathBuf {
     under_prefix("lib/gpuguard")
 }

@@ -21,12 +21,13 @@ pub struct Scheduler {
     /// The name of its daemon on a node.
     pub daemon: &'static str,
     /// Its PAM module that adopts logins, from which setup takes over.
-    pub adopting_module: &'static str,
+    pub adopting_module: Option<&'static str>,
     /// Its PAM module that admits users with a job, and adopts nothing.
     pub admitting_module: &'static str,
     /// How a job comes to have a node to itself.
     pub whole_node: &'static str,
 
+    pub presence: fn() -> Presence,
     pub jobs_by_id: fn(&[&JobId], Duration) -> Result<Vec<QueuedJob>>,
     /// The scheduler's name for a node need not be one that resolves.
     pub address_of: fn(node: &str) -> Result<String>,
@@ -52,6 +53,15 @@ pub struct Scheduler {
     pub restore: fn() -> Result<()>,
 }
 
+/// How much of a scheduler this machine has. The commands go by the one that has most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Presence {
+    Absent,
+    Installed,
+    Running,
+    SetUp,
+}
+
 pub struct RunningJob {
     pub id: JobId,
     pub owner: Uid,
@@ -64,6 +74,8 @@ pub struct RunningJob {
 pub struct Needs {
     /// What the administrator must do first.
     pub obstacles: Vec<String>,
+    /// What the administrator should know.
+    pub remark: Option<String>,
     /// A file for the daemon's systemd unit, and its lines.
     pub drop_in: Option<(PathBuf, &'static str)>,
     /// A file of the scheduler's, and the line to add to it.

@@ -41,7 +41,7 @@ impl Placement {
         reachable.retain(|gpu| !inside.withheld.contains(&gpu.idx.0));
         let withheld = (reachable.len() < job.gpus.len()).then_some("the node denies some of them");
         let notice = job.shortfall.as_deref().or(withheld).map(|why| {
-            let (id, [way_in, _]) = (&job.id, dialect.way_in);
+            let (id, way_in) = (&job.id, dialect.way_in);
             format!("gpuguard: this login may have fewer GPUs than job {id}, because {why}; {way_in} has them all.")
         });
 

@@ -60,7 +60,7 @@ impl Refusal {
     /// The user's text is in it: escape it.
     #[rustfmt::skip]
     pub fn reason(&self, dialect: &Dialect) -> String {
-        let Dialect { name, submit, queue, way_in: [way_in, _], .. } = dialect;
+        let Dialect { name, submit, queue, way_in, .. } = dialect;
         match self {
             Self::NoJob =>
                 format!("you have no running job on this node, so start one with {submit} and log in again."),

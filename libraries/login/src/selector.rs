@@ -74,8 +74,13 @@ fn abridged(mut items: impl Iterator<Item = String>) -> String {
 
 fn named<'a, J: Named>(jobs: &'a [J], typed: &str) -> Vec<&'a J> {
     let word = typed.trim();
-    let ways: [&dyn Fn(&J) -> bool; 3] = [
-        &|job| job.id() == word || job.member() == Some(word),
+    // Such as `12[3]` for `12[3].server`, and `12` or `12[]` for every member of that array.
+    let begins = |job: &J, start: &str, then: char| {
+        job.id().strip_prefix(start).is_some_and(|rest| rest.starts_with(then))
+    };
+    let ways: [&dyn Fn(&J) -> bool; 4] = [
+        &|job| job.id() == word || job.member() == Some(word) || begins(job, word, '.'),
+        &|job| begins(job, word.split("[]").next().unwrap_or(word), '['),
         &|job| job.member().and_then(|member| member.split(['_', '+']).next()) == Some(word),
         &|job| job.name().is_some_and(|name| name.trim() == word),
     ];
@@ -154,7 +159,10 @@ mod tests {
     fn an_id_may_have_dots_and_brackets() {
         let id = "123[4].server".to_owned().try_into().unwrap();
         let jobs = [JobRecord { id, ..job(1, 0, &[]) }];
-        assert_eq!(matches(&jobs, "123[4].server", &DIALECT), (vec![&jobs[0]], None));
+        for typed in ["123[4].server", "123[4]", "123", "123[]", "123[].server"] {
+            assert_eq!(matches(&jobs, typed, &DIALECT), (vec![&jobs[0]], None), "{typed}");
+        }
+        assert!(["12", "123[5]"].iter().all(|typed| matches(&jobs, typed, &DIALECT).0.is_empty()));
         assert_eq!(matches(&jobs, "123[4].server.0", &DIALECT), (vec![&jobs[0]], Some("0")));
     }
 

@@ -6,6 +6,7 @@ pub mod error;
 pub mod job;
 mod namespaces;
 pub mod outside;
+pub mod pbs;
 pub mod record;
 pub mod root_owned;
 pub mod serve;

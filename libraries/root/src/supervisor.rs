@@ -1,4 +1,4 @@
-//! A job's supervisor is the scheduler's process that adopts logins, and ends them with the job.
+//! A job's supervisor is what adopts logins, and ends them with the job.
 
 use std::io::Result;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::adopter::Adopter;
 #[serde(untagged)]
 pub enum Supervisor {
     Slurm(crate::slurm::Address),
+    Pbs(crate::pbs::Run),
 }
 
 impl Supervisor {
@@ -20,6 +21,7 @@ impl Supervisor {
     pub fn connect(&self, patience: Duration) -> Result<Box<dyn Adopter>> {
         match self {
             Self::Slurm(address) => Ok(Box::new(address.connect(patience)?)),
+            Self::Pbs(run) => Ok(Box::new(run.connect()?)),
         }
     }
 }

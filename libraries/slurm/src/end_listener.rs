@@ -11,10 +11,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::record::{JobRecord, Supervisor};
+use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::record::JobRecord;
 use gpuguard_core::sys::thread;
 use gpuguard_root::sys::{peer_of, send};
+
+use crate::extern_step;
 
 /// Above every ordinary step's number, and below those of Slurm's special steps.
 const STEP_ID: u32 = 0xffff_fff1;
@@ -54,7 +56,7 @@ impl EndListener {
     /// slurmd waits while `on_end` runs, which may be several times.
     pub fn start(job: &JobRecord, on_end: impl Fn(Told) + Send + Sync + 'static) -> Result<Self> {
         Self::remove_socket(job);
-        let path = socket_of(job);
+        let path = socket_of(job).ok_or_else(|| Error(format!("job {} is not Slurm's", job.id)))?;
         let start = || {
             let started = Self { listener: UnixListener::bind(&path)?, path: path.clone() };
             // Any user's `scontrol listpids` asks every step, and fails if one does not answer.
@@ -66,7 +68,7 @@ impl EndListener {
     }
 
     pub fn remove_socket(job: &JobRecord) {
-        let _ = std::fs::remove_file(socket_of(job));
+        let _ = socket_of(job).map(std::fs::remove_file);
     }
 }
 
@@ -77,9 +79,8 @@ impl Drop for EndListener {
     }
 }
 
-fn socket_of(job: &JobRecord) -> PathBuf {
-    let Supervisor::Slurm(stepd) = &job.supervisor;
-    stepd.socket.with_extension(STEP_ID.to_string())
+fn socket_of(job: &JobRecord) -> Option<PathBuf> {
+    Some(extern_step::socket_of(job)?.with_extension(STEP_ID.to_string()))
 }
 
 /// slurmd waits for an answer without a deadline, so each caller has a thread, as at a real step.

@@ -10,7 +10,7 @@ use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
 use gpuguard_core::ids::{JobId, Uid};
 use gpuguard_core::processes::Process;
-use gpuguard_core::record::{Cgroups, Supervisor};
+use gpuguard_core::record::{Cgroups, JobRecord, Supervisor};
 use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::Address;
 
@@ -170,6 +170,12 @@ pub fn search_for_logins(owner: Uid, job: &JobId, unique_id: Option<&str>) -> Ve
         .iter()
         .flat_map(|scope| names().map(|name| scope.child(format!("{name}/{CGROUP_NAME}/user"))))
         .collect()
+}
+
+/// That of the job's extern step, unless the job is another scheduler's.
+pub fn socket_of(job: &JobRecord) -> Option<&Path> {
+    let Supervisor::Slurm(stepd) = &job.supervisor else { return None };
+    Some(&stepd.socket)
 }
 
 /// A step's socket is called `NODE_JOB.STEP`.

@@ -9,6 +9,7 @@ use std::process::Command;
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::store::files::{self, Readers};
 use gpuguard_host::installed::STATE;
+use gpuguard_host::scheduler::Presence;
 use gpuguard_root::root_owned::{ROOT, RootOwned, Rules};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,18 @@ const VARIABLES: [&str; 4] =
 pub struct Installation {
     commands: PathBuf,
     environment: BTreeMap<String, String>,
+}
+
+pub fn presence() -> Presence {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let has_commands =
+        || std::env::split_paths(&path).any(|directory| directory.join("squeue").exists());
+    // systemd keeps this link while the unit is active.
+    match std::fs::symlink_metadata("/run/systemd/units/invocation:slurmd.service") {
+        Ok(_) => Presence::Running,
+        Err(_) if Path::new(STATE).join(FILE).exists() || has_commands() => Presence::Installed,
+        Err(_) => Presence::Absent,
+    }
 }
 
 impl Installation {

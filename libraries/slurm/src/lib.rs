@@ -26,9 +26,11 @@ use gpuguard_host::scheduler::Scheduler;
 
 pub static DIALECT: Dialect = Dialect {
     name: "Slurm",
+    is_in_force: || true,
     submit: "sbatch or salloc",
     queue: "squeue",
-    way_in: ["srun --overlap", "--jobid"],
+    way_in: "srun --overlap",
+    way_across: "srun --overlap --jobid JOB",
     unit_prefix: "slurm",
     job_variable: "SLURM_JOB_ID",
     gpus_variable: variables::JOB_GPUS,
@@ -44,9 +46,10 @@ pub static DIALECT: Dialect = Dialect {
 pub static SCHEDULER: Scheduler = Scheduler {
     dialect: &DIALECT,
     daemon: "slurmd",
-    adopting_module: "pam_slurm_adopt",
+    adopting_module: Some("pam_slurm_adopt"),
     admitting_module: "pam_slurm",
     whole_node: "--exclusive, or an exclusive partition",
+    presence: installation::presence,
     jobs_by_id: queue::jobs_by_id,
     address_of: queue::address_of,
     announce: queue::announce,

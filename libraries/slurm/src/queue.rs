@@ -6,10 +6,10 @@ use std::time::Duration;
 use gpuguard_core::error::{Error, Result};
 use gpuguard_core::ids::{JobId, Uid, comma_list};
 use gpuguard_core::queue::{Phase, QueuedJob};
-use gpuguard_core::record::{JobRecord, Supervisor};
+use gpuguard_core::record::JobRecord;
 use gpuguard_host::command;
 
-use crate::extern_step::node_and_job;
+use crate::extern_step::{node_and_job, socket_of};
 use crate::hostlist;
 use crate::installation::Installation;
 
@@ -76,9 +76,9 @@ pub fn announce(job: &str, node: &str, port: u16) -> Result<()> {
 }
 
 pub fn step_into(job: &JobRecord, has_terminal: bool) -> Result<Command> {
-    let Supervisor::Slurm(stepd) = &job.supervisor;
     let unnamed = Error(format!("the record of job {} does not name this node", job.id));
-    let mut srun = one_task_in(job.id.as_str(), &node_and_job(&stepd.socket).ok_or(unnamed)?.0);
+    let mut srun =
+        one_task_in(job.id.as_str(), &socket_of(job).and_then(node_and_job).ok_or(unnamed)?.0);
     srun.args(["--job-name=gpuguard-shell", "--whole"]).args(has_terminal.then_some("--pty"));
     Ok(srun)
 }

@@ -155,6 +155,7 @@ impl Planner<'_> {
     fn scheduler(&mut self) -> Result<()> {
         let needs = &self.node.scheduler;
         self.obstacles.extend_from_slice(&needs.obstacles);
+        self.remarks.extend(needs.remark.clone());
         if let Some((file, lines)) = &needs.drop_in {
             self.replace(file, Reader::Systemd, lines)?;
         }

@@ -84,9 +84,10 @@ impl Planner<'_> {
             match Options::parse(std::slice::from_ref(option)) {
                 Ok(_) if is_ours_to_set || carried.contains(option) => {}
                 Ok(_) => carried.push(option.clone()),
-                Err(why) => self
-                    .remarks
-                    .push(format!("Dropped from {}'s line: {why}.", SCHEDULER.adopting_module)),
+                Err(why) => self.remarks.push(format!(
+                    "Dropped from {}'s line: {why}.",
+                    SCHEDULER.adopting_module.unwrap_or_default()
+                )),
             }
         }
         carried
@@ -111,7 +112,7 @@ impl Planner<'_> {
     /// Each line gets a successor, so that jumps over it still land where they did. A `sufficient`
     /// one is how users with jobs get past the site's later modules, so ours goes on doing that.
     fn take_over(&mut self, file: &Path, service: &str, options: &[String]) -> Result<()> {
-        let peer = SCHEDULER.adopting_module;
+        let peer = SCHEDULER.adopting_module.unwrap_or_default();
         let replace = |line: &str| match Rule::parse(line).filter(|rule| rule.is_peer_in(service)) {
             _ if line.contains(peer) && line.trim_end().ends_with('\\') => {
                 fail!("{peer}'s line in {} is continued on the next; join the two", file.display())

@@ -88,7 +88,8 @@ fn the_schedulers_own_module_is_taken_over_or_the_obstacle_named() {
         ("sufficient pam_access.so\naccount required PEER", "", "admits users who have no job"),
         ("required pam_gpuguard.so", "", "line that setup did not write"),
     ] {
-        let lines = lines.replace("PEER", &format!("{}.so", SCHEDULER.adopting_module));
+        let lines =
+            lines.replace("PEER", &format!("{}.so", SCHEDULER.adopting_module.unwrap_or_default()));
         let text = format!("{STACK}account {lines}\n");
         let (plan, stack) = plan(Some(Mode::Pam), V2, "", &[("/etc/pam.d/sshd", &text)]);
         let obstacles = plan.obstacles.join("\n");

@@ -7,6 +7,7 @@
 //! jobs/UID/.index.json  their order
 //! jobs/UID/.JOB.starting  a job that will soon have a record
 //! jobs/UID/.choice      the user's saved choice
+//! notes/                root's alone: what each terminal has been told
 //! private/              root's alone: locks, and what the prolog leaves for the job
 //! ```
 
@@ -99,6 +100,13 @@ impl Store {
     pub fn lock_named(&self, name: &str) -> Result<Lock> {
         let path = self.make_directory("private", Readers::Root)?.join(format!("{name}.lock"));
         Lock::take(&path, LOCK_PATIENCE).cannot_at("lock", &path)
+    }
+
+    /// Gives what the note said before, which is empty for a new one.
+    pub fn replace_note(&self, name: &str, text: &str) -> Result<String> {
+        let path = self.make_directory("notes", Readers::Root)?.join(name);
+        let before = std::fs::read_to_string(&path).unwrap_or_default();
+        std::fs::write(&path, text).cannot_at("write", &path).map(|()| before)
     }
 
     pub fn inventory(&self) -> Result<Option<Inventory>> {

@@ -1,0 +1,32 @@
+//! Setup's part for PBS. It changes nothing of PBS's, and restarts nothing.
+
+use gpuguard_core::error::{Context, Result};
+use gpuguard_host::files::Files;
+use gpuguard_host::findings::Findings;
+use gpuguard_host::scheduler::Needs;
+use gpuguard_host::{installed, system};
+
+use crate::doctor;
+use crate::installation::{ENABLED, Installation};
+
+pub fn needs(_: &dyn Files) -> Result<Needs> {
+    let (pbs, mut findings) = (Installation::find().cannot("find PBS")?, Findings::default());
+    doctor::examine_what_setup_needs(&mut findings, &pbs)?;
+    let (problems, older) =
+        (findings.0.iter().filter(|it| it.is_problem()), doctor::jobs_from_before(&pbs));
+    Ok(Needs {
+        obstacles: problems.map(|it| format!("{}; {}", it.message, it.fix)).collect(),
+        remark: (!older.is_empty())
+            .then(|| format!("Note that {}.", doctor::what_they_get(&older))),
+        drop_in: None,
+        hook_line: Some((
+            ENABLED.into(),
+            "# While this file is there, gpuguard's hook confines PBS's jobs.\n".into(),
+        )),
+    })
+}
+
+/// The hook's periodic work learns the cards, and completes the records from audit mode.
+pub fn start_recording() -> Result<()> {
+    system::run(&installed::program().to_string_lossy(), &["pbs-tend"]).map(drop)
+}
