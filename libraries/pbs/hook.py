@@ -65,6 +65,7 @@ def main() -> None:
         if event.type in (pbs.EXECJOB_BEGIN, pbs.EXECJOB_LAUNCH):
             if not why.endswith(PASSING):
                 event.job.Hold_Types = pbs.hold_types("u")
+            event.job.comment = why
             event.job.rerun()
             event.reject(why)
     event.accept()

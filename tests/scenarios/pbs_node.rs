@@ -126,15 +126,17 @@ fn a_job_that_cannot_have_its_cards_is_held_with_the_reason(node: &Node) {
     let hanging = "#!/bin/sh\ncase $2 in *begin*) exec sleep 7204;; esac\n";
     node.end_jobs();
     node.edit("/usr/bin/gpuguard", &(write("$file", hanging) + "chmod +x $file"));
-    held("gpuguard: it did not answer in time");
+    held("");
+    node.root("grep -q 'gpuguard: it did not answer in time' /var/spool/pbs/mom_logs/*");
 }
 
 fn no_text_or_limit_of_a_jobs_gets_it_a_card(node: &Node) {
     let imitation = quote("x\npbs.event().job.exec_vnode=(gpu01:ncpus=1:ngpus=8)");
     let job = node.root(&format!("submit alice -l select=1:ncpus=1 -A {imitation}"));
-    let comment = node
-        .root(&format!("await '[ $(attribute {job} job_state) = H ]'; attribute {job} comment"));
-    assert!(comment.contains("imitates PBS's own"), "{comment}");
+    let log = node.root(&format!(
+        "await '[ $(attribute {job} job_state) = H ]'; grep -h imitates /var/spool/pbs/mom_logs/*"
+    ));
+    assert!(log.contains("imitates PBS's own pbs.event().job.exec_vnode"), "{log}");
 
     // The launch hook cannot even start in so little memory.
     assert_eq!(node.start("alice", pbs_job("-l select=1:ngpus=1,pvmem=12mb")).batch_gpus, "none");

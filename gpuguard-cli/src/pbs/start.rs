@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpuguard_core::account::Account;
 use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::error::{Context, Result};
+use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::fail;
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::variables::{MASKS, masks};
@@ -26,14 +26,26 @@ use super::{end, tend};
 
 /// For the last job's processes to die. pbs_mom does nothing else meanwhile.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// The hook holds a job for any failure that does not end in these words.
+const PASSING: &str = "PBS will try again";
 
-/// Audit mode refuses no job.
+/// The server puts a comment of its own on a job that its first node refuses now. So that node
+/// refuses the job's launch instead, where ours stays. Audit mode refuses no job.
 pub fn begin(store: &Store, event: &Event) -> Result<()> {
+    take_refusal(store, event);
     match claim_and_record(store, event).cannot(format_args!("confine the job on {}", event.node)) {
         Err(error) if Settings::is_auditing() => log::warn!("{error}"),
+        Err(error) if event.is_on_first_node() && !error.0.ends_with(PASSING) => {
+            let noted = store.replace_note(&format!("{}.refused", event.job()?), &error.0);
+            noted.map_err(|_| error)?;
+        }
         outcome => outcome?,
     }
     Ok(())
+}
+
+pub fn take_refusal(store: &Store, event: &Event) -> Option<Error> {
+    store.take_note(&format!("{}.refused", event.job().ok()?)).map(Error)
 }
 
 fn claim_and_record(store: &Store, event: &Event) -> Result<()> {
@@ -139,9 +151,7 @@ fn free_cards(
                 <= free.len()
                     + holders.iter().filter(|it| is_void(it)).map(|it| it.gpus.len()).sum::<usize>()
             {
-                fail!(
-                    "its GPUs are still set aside for a job that did not start; PBS will try again"
-                );
+                fail!("its GPUs are still set aside for a job that did not start; {PASSING}");
             }
             let (free, all, held) =
                 (free.len(), inventory.gpus.len(), holders.iter().map(|claim| &claim.job));

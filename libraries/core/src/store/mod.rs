@@ -7,7 +7,7 @@
 //! jobs/UID/.index.json  their order
 //! jobs/UID/.JOB.starting  a job that will soon have a record
 //! jobs/UID/.choice      the user's saved choice
-//! notes/                root's alone: what each terminal has been told
+//! notes/                root's alone: what one run of a program leaves for the next
 //! private/              root's alone: locks, and what the prolog leaves for the job
 //! ```
 
@@ -107,6 +107,11 @@ impl Store {
         let path = self.make_directory("notes", Readers::Root)?.join(name);
         let before = std::fs::read_to_string(&path).unwrap_or_default();
         std::fs::write(&path, text).cannot_at("write", &path).map(|()| before)
+    }
+
+    pub fn take_note(&self, name: &str) -> Option<String> {
+        let path = self.root.join("notes").join(name);
+        std::fs::read_to_string(&path).ok().inspect(|_| drop(remove(&path)))
     }
 
     pub fn inventory(&self) -> Result<Option<Inventory>> {
