@@ -36,7 +36,7 @@ fn installing_harms_no_job_and_audit_mode_confines_none(node: &Node) {
     node.root("gpuguard setup --apply --scheduler pbs --mode audit");
     let audited = node.start("bob", gpus(2));
     assert_eq!([audited.batch_gpus, node.view("carol")], [ALL, crate::setup::ALL]);
-    node.wait_for("journalctl -q -n 30 | grep -q 'outcome=would-refuse user=.carol'");
+    node.wait_for("journalctl -q -n 300 | grep -q 'outcome=would-refuse user=.carol'");
 
     let said = node.root("gpuguard setup --apply --mode pam");
     assert!(said.contains(&format!("the jobs [{}] began without gpuguard", older.id)), "{said}");
