@@ -10,7 +10,7 @@ TOOLS = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuguard-tools
 SCENARIOS = cargo test --locked -q -p gpuguard-lab --test scenarios -- $(if $(SLURM),--slurm "$(SLURM)")
 SCRIPTS = .ci/run ci/* packaging/deb/p* tests/image/* tests/host/* $(filter-out %.conf %/replay,$(wildcard tests/guest/*))
 PYTHON = libraries/pbs/hook.py tests/guest/replay
-export PATH := $(PATH):$(TOOLS)/python/bin:$(TOOLS)/deny/bin
+export PATH := $(PATH):$(TOOLS)/python/bin:$(TOOLS)/deny/bin:$(TOOLS)/prometheus/usr/bin
 
 .PHONY: build install install-built install-plugin package demo bench lint unit test test-full \
 	test-pbs test-hardware fuzz prerequisites
@@ -29,17 +29,18 @@ install-built:
 		install -D -m 644 -t $(TO)/lib/gpuguard/plugins/$$release $(BUILT)/plugins/$$release/spank_gpuguard.so || exit; done
 	install -D -m 644 libraries/pbs/hook.py $(TO)/lib/gpuguard/pbs_hook.py
 	ln -sfn /var/lib/gpuguard/spank_gpuguard.so $(TO)/lib/gpuguard/spank_gpuguard.so
-	install -D -m 644 packaging/gpuguard-fence.service $(UNITS)/gpuguard-fence.service
+	install -D -m 644 -t $(UNITS) packaging/*.service packaging/*.timer
 	install -D -m 644 packaging/slurmd-drop-in.conf $(UNITS)/slurmd.service.d/gpuguard.conf
 	install -D -m 644 packaging/tmpfiles.conf $(TO)/lib/tmpfiles.d/gpuguard.conf
 	install -D -m 644 -t $(TO)/share/selinux/packages packaging/gpuguard.cil
-	sed -i 's|/usr/bin/|$(PREFIX)/bin/|' $(UNITS)/gpuguard-fence.service $(UNITS)/slurmd.service.d/gpuguard.conf
+	sed -i 's|/usr/bin/|$(PREFIX)/bin/|' $(UNITS)/gpuguard-*.service $(UNITS)/slurmd.service.d/gpuguard.conf
 	for page in man/*; do \
 		gzip -9n <$$page | install -D -m 644 /dev/stdin $(TO)/share/man/man$${page##*.}/$${page##*/}.gz || exit; done
 	install -D -m 644 $(BUILT)/completions/bash $(TO)/share/bash-completion/completions/gpuguard
 	install -D -m 644 $(BUILT)/completions/zsh $(TO)/share/zsh/$(ZSH_DIR)/_gpuguard
 	install -D -m 644 $(BUILT)/completions/fish $(TO)/share/fish/vendor_completions.d/gpuguard.fish
 	install -D -m 644 -t $(TO)/share/doc/gpuguard README.md SECURITY.md CONTRIBUTING.md LICENSE-*
+	install -D -m 644 -t $(TO)/share/gpuguard packaging/gpuguard-alerts.yml
 	install -D -m 644 -t $(TO)/share/doc/gpuguard/docs docs/*.md
 	install -D -m 644 -t $(TO)/share/doc/gpuguard/slurm-conf-examples slurm-conf-examples/*
 	[ -n "$(DESTDIR)" ] || sh packaging/deb/postinst configure "" $(PREFIX)
@@ -79,6 +80,9 @@ lint: prerequisites
 	ruff check -q --no-cache $(PYTHON)
 	ruff format -q --no-cache --check $(PYTHON)
 	mypy --strict --ignore-missing-imports --cache-dir target/mypy libraries/pbs/hook.py
+	ansible-lint -q --offline --profile production ansible/roles/gpuguard
+	promtool check rules packaging/gpuguard-alerts.yml >/dev/null
+	promtool test rules tests/alerts.yml >/dev/null
 	! groff -man -t -ww -z man/* 2>&1 | grep .
 
 unit: prerequisites

@@ -49,13 +49,14 @@ fi
 # It is setuid only in ForceCommand mode.
 %verify(not mode) /usr/bin/gpuguard-adopt
 /usr/lib/gpuguard
-/usr/lib/systemd/system/gpuguard-fence.service
+/usr/lib/systemd/system/gpuguard-*
 /usr/lib/systemd/system/slurmd.service.d/gpuguard.conf
 /usr/lib/tmpfiles.d/gpuguard.conf
 /usr/lib64/security/pam_gpuguard.so
 /usr/share/bash-completion/completions/gpuguard
 /usr/share/doc/gpuguard
 /usr/share/fish/vendor_completions.d/gpuguard.fish
+/usr/share/gpuguard
 /usr/share/man/man*/*
 /usr/share/selinux/packages/gpuguard.cil
 /usr/share/zsh/site-functions/_gpuguard

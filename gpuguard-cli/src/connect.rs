@@ -1,9 +1,6 @@
 //! `gpuguard connect`: the ProxyCommand that finds a job's node anew for each connection.
 
-use std::fs::File;
-use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
@@ -16,6 +13,7 @@ use gpuguard_login::queue;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::jobs;
+use crate::relay::pump;
 
 /// Between two questions to the controller.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
@@ -106,20 +104,8 @@ fn relay(stream: &TcpStream) -> std::io::Result<()> {
         let _ = pump(std::io::stdin(), &upstream);
         let _ = upstream.shutdown(Shutdown::Write);
     });
-    // Rust's own standard output would hold back whatever follows the last line break.
-    match pump(stream, File::from(std::io::stdout().as_fd().try_clone_to_owned()?)) {
+    match pump(stream, std::io::stdout()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,
-    }
-}
-
-/// Not `io::copy`, whose splice(2) locks a pipe against its reader while it waits on the socket.
-fn pump(mut from: impl Read, mut to: impl Write) -> std::io::Result<()> {
-    let mut buffer = vec![0; 1 << 16];
-    loop {
-        match from.read(&mut buffer)? {
-            0 => return Ok(()),
-            count => to.write_all(&buffer[..count])?,
-        }
     }
 }

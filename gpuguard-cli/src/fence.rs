@@ -15,6 +15,7 @@ use gpuguard_core::store::Store;
 use gpuguard_guard::fence;
 use gpuguard_guard::units::Unit;
 use gpuguard_host::{installed, output, system};
+use serde_json::json;
 
 pub const SERVICE: &str = "gpuguard-fence.service";
 const RUNTIME_UNITS: &str = "/run/systemd/system";
@@ -28,7 +29,11 @@ pub enum Command {
     /// Take the fence down until the next boot
     Down,
     /// List the running units that the fence should cover; fails if one is open
-    Status,
+    Status {
+        /// Print JSON instead of text
+        #[arg(long)]
+        json: bool,
+    },
     /// Fence the units that are running now; each runs this as it starts
     #[command(hide = true)]
     Refresh {
@@ -62,8 +67,8 @@ impl Command {
                 plan.raise()?;
             }
             Self::Down => return take_down().map(|()| ExitCode::SUCCESS),
-            Self::Status if !status(&plan.units) => return Ok(ExitCode::FAILURE),
-            Self::Status => {}
+            Self::Status { json } if !status(&plan.units, json)? => return Ok(ExitCode::FAILURE),
+            Self::Status { .. } => {}
         }
         mistake.map(|()| ExitCode::SUCCESS)
     }
@@ -85,16 +90,14 @@ pub fn open_cgroups() -> Vec<Cgroup> {
 }
 
 pub fn is_enabled() -> bool {
-    system::run("systemctl", &["is-enabled", SERVICE]).is_ok()
+    system::is_enabled(SERVICE)
 }
 
 /// A fence that is up already is reloaded, since the settings may exempt other accounts by now.
 pub fn set_service(enabled: bool) -> Result<()> {
     let systemctl =
         |verbs: &[&str]| system::run("systemctl", &[verbs, &[SERVICE]].concat()).map(drop);
-    if enabled != is_enabled() {
-        systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }])?;
-    }
+    system::set_enabled(SERVICE, enabled)?;
     match enabled {
         true => systemctl(&["reload-or-restart"]),
         false if system::systemd_is_running() => systemctl(&["stop"]).and(take_down()),
@@ -142,18 +145,26 @@ impl Plan {
     }
 }
 
-fn status(units: &[Unit]) -> bool {
-    let mut all_fenced = true;
-    for cgroup in fence::cgroups_of(units) {
-        let is_fenced = fence::is_fenced(&cgroup);
-        all_fenced &= is_fenced;
+fn status(units: &[Unit], json: bool) -> Result<bool> {
+    let cgroups = fence::cgroups_of(units).into_iter();
+    let all: Vec<_> = cgroups.map(|cgroup| (fence::is_fenced(&cgroup), cgroup.path)).collect();
+    let is_up = all.iter().all(|(is_fenced, _)| *is_fenced);
+    if json {
+        let each: Vec<_> = all
+            .iter()
+            .map(|(fenced, path)| json!({ "cgroup": path.to_string_lossy(), "fenced": fenced }))
+            .collect();
+        output::print_json(&json!({ "up": is_up, "enabled": is_enabled(), "units": each }))?;
+        return Ok(is_up);
+    }
+    for (is_fenced, path) in &all {
         output::print(&format!(
             "{:<7}{}\n",
-            if is_fenced { "fenced" } else { "OPEN" },
-            cgroup.path.display()
+            if *is_fenced { "fenced" } else { "OPEN" },
+            path.display()
         ));
     }
-    all_fenced
+    Ok(is_up)
 }
 
 /// A slice has no command that could fence it as it starts, so it is started now and stays.

@@ -3,12 +3,18 @@
 mod bus;
 mod connect;
 mod doctor;
+mod enter;
 mod fence;
+mod history;
 mod host_keys;
 mod jobs;
+mod journal;
+mod metrics;
 mod mode;
 mod pbs;
+mod relay;
 mod replace;
+mod report;
 mod selinux;
 mod setup;
 mod shell;
@@ -21,7 +27,6 @@ mod use_job;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpuguard_cli::SCHEDULER;
 use gpuguard_core::error::Result;
 use gpuguard_host::output;
 
@@ -51,6 +56,16 @@ enum Command {
     Doctor(doctor::Arguments),
     /// List the processes that hold a GPU which their job does not
     Strays(strays::Arguments),
+    /// Check a candidate gpuguard.toml
+    CheckSettings { file: std::path::PathBuf },
+    /// Sum up what enforcing would stop, from the journal of audit mode
+    Report(report::Arguments),
+    /// Show which jobs held which GPUs, and their logins
+    History(history::Arguments),
+    /// Print this node's metrics for Prometheus
+    Metrics(metrics::Arguments),
+    /// Start a shell or a command in any job, as its owner
+    Enter(enter::Arguments),
     /// Keep GPUs from ordinary users outside jobs
     #[command(subcommand)]
     Fence(fence::Command),
@@ -85,7 +100,9 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Doctor(arguments) => return arguments.run(),
+        Command::Doctor(arguments) => return arguments.run(&setup::AsSaved),
+        Command::Setup(arguments) => return arguments.run(),
+        Command::Enter(arguments) => return arguments.run(),
         Command::Fence(command) => return command.run(),
         Command::Status(arguments) => arguments.run()?,
         Command::Use(arguments) => arguments.run()?,
@@ -93,9 +110,12 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::HostKeys(arguments) => arguments.run()?,
         Command::SshConfig(arguments) => arguments.run()?,
         Command::Connect(arguments) => arguments.run()?,
-        Command::Setup(arguments) => arguments.run()?,
+        Command::CheckSettings { file } => setup::check_settings(&file)?,
+        Command::Report(arguments) => arguments.run()?,
+        Command::History(arguments) => arguments.run()?,
+        Command::Metrics(arguments) => arguments.run()?,
         Command::Strays(arguments) => arguments.run()?,
-        Command::SelectPlugin => (SCHEDULER.select_hook)()?,
+        Command::SelectPlugin => setup::select_hook()?,
         Command::Pbs(command) => command.run()?,
         Command::Package(hook) => hook.run()?,
         Command::Probe(arguments) => arguments.run()?,

@@ -25,6 +25,14 @@ pub fn is_enabled() -> bool {
     Path::new(ENFORCE).exists() && Path::new(CONFIGURATION).exists() && has_context()
 }
 
+/// For an image that is being built, where it is not on yet.
+pub fn is_on_at_boot() -> bool {
+    let configuration = system::read_text(CONFIGURATION.as_ref()).unwrap_or_default();
+    let turns_it_on =
+        |line: &str| ["SELINUX=enforcing", "SELINUX=permissive"].contains(&line.trim());
+    !system::systemd_is_running() && configuration.lines().any(turns_it_on)
+}
+
 pub fn is_enforcing() -> bool {
     std::fs::read(ENFORCE).is_ok_and(|state| state.starts_with(b"1"))
 }

@@ -7,10 +7,13 @@ use gpuguard_cli::SCHEDULER;
 use gpuguard_core::account::Exemptions;
 use gpuguard_core::error::Result;
 use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::{Device, Gpu};
+use gpuguard_core::gpu::{Device, Gpu, Inventory};
 use gpuguard_core::ids::{DeviceNumber, Idx, JobId};
 use gpuguard_core::processes::Process;
+use gpuguard_core::record::JobRecord;
 use gpuguard_core::settings::Settings;
+use gpuguard_core::store::Store;
+use gpuguard_guard::events;
 use gpuguard_host::scheduler::RunningJob;
 use gpuguard_host::{output, system};
 use serde::Serialize;
@@ -22,6 +25,9 @@ pub struct Arguments {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
+    /// Write each to the journal instead, as the timer of audit mode does
+    #[arg(long, conflicts_with = "json")]
+    record: bool,
 }
 
 #[derive(Serialize)]
@@ -30,7 +36,7 @@ struct Report {
 }
 
 #[derive(Serialize)]
-struct Stray {
+pub struct Stray {
     user: String,
     pid: u32,
     command: String,
@@ -49,7 +55,12 @@ struct Holder {
 impl Arguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
-        let strays = find()?;
+        if self.record {
+            by_the_records()?.iter().for_each(Stray::record);
+            return Ok(());
+        }
+        let inventory = (SCHEDULER.inventory)()?;
+        let strays = find(&inventory, || (SCHEDULER.running_jobs)(&inventory))?;
         if self.json {
             return output::print_json(&Report { strays });
         }
@@ -80,10 +91,45 @@ impl Arguments {
     }
 }
 
-fn find() -> Result<Vec<Stray>> {
-    let inventory = (SCHEDULER.inventory)()?;
+impl Stray {
+    fn record(&self) {
+        let Self { user, pid, command, device, .. } = self;
+        let device = device.display().to_string();
+        let message = format!("{command} of {user} has {device} open, and does not hold it");
+        let mut fields = vec![
+            ("USER", user.clone()),
+            ("PID", pid.to_string()),
+            ("COMMAND", command.clone()),
+            ("GPU_DEVICE", device),
+        ];
+        fields.extend(self.job.iter().map(|job| ("JOB", job.to_string())));
+        events::write(events::STRAY, &message, &fields);
+    }
+}
+
+/// It asks the controller nothing, and so passes over a job whose record is missing or short of GPUs.
+pub fn by_the_records() -> Result<Vec<Stray>> {
+    let store = Store::of_this_node();
+    let running = |job: JobRecord| {
+        let cgroup = (SCHEDULER.dialect.job_cgroup)(&job.cgroups.adopted)
+            .filter(|_| job.shortfall.is_none())?;
+        Some(RunningJob { id: job.id, owner: job.owner, cgroup, gpus: job.gpus })
+    };
+    find(&store.inventory()?.unwrap_or_default(), || {
+        let records = store
+            .owners()?
+            .into_iter()
+            .flat_map(|owner| store.readable_jobs_of(owner).unwrap_or_default());
+        Ok(records.filter_map(running).collect())
+    })
+}
+
+fn find(
+    inventory: &Inventory,
+    jobs: impl FnOnce() -> Result<Vec<RunningJob>>,
+) -> Result<Vec<Stray>> {
     let (filter, exempt) =
-        (Filter::deny_all_gpus(&inventory), Exemptions::resolve(&Settings::load()?));
+        (Filter::deny_all_gpus(inventory), Exemptions::resolve(&Settings::load()?));
     let monitor = filter.mig_monitor();
     let filter = filter.opening(monitor);
     // The processes come first, so that the job of each is among those found afterwards.
@@ -92,7 +138,7 @@ fn find() -> Result<Vec<Stray>> {
         .map(|process| (open_devices(&process, &filter), process))
         .filter(|(devices, _)| !devices.is_empty())
         .collect();
-    let jobs = (SCHEDULER.running_jobs)(&inventory)?;
+    let jobs = jobs()?;
     let users_units = gpuguard_guard::fence::cgroups_of(&fence::units());
 
     let mut strays = Vec::new();

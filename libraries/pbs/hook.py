@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from typing import Any
 
@@ -15,25 +16,21 @@ UNKNOWN_COMMAND = 2
 PASSING = "PBS will try again"
 
 
+def is_safe(variables: Any) -> bool:
+    """pbs_mom takes variables back in triple quotes, unescaped, among this hook's own answers."""
+    return not re.search('["\n]', "".join(variables)) and '"""' not in str(variables)
+
+
 def refuse_what_pbs_would_misread(event: Any) -> None:
-    """pbs_mom takes back a task's words and variables unescaped, among this hook's own answers."""
-    words = [event.progname, *event.argv, *event.env]
-    if (
-        any("\n" in str(word) for word in words)
-        or '""' in "".join(event.env)
-        or '"""' in str(event.env)
-    ):
+    if "\n" in "".join([event.progname, *event.argv]) or not is_safe(event.env):
         event.progname = "/bin/false"
         del event.argv[:]
         event.env.clear()
         raise ValueError("gpuguard: PBS cannot pass a line break or triple quotes to this task")
 
 
-def hand_over(event: Any, program: str) -> None:
-    # A user's text can change what `event` says. pbs_mom's own file still has the true lines.
-    with open("/proc/self/cmdline", "rb") as file:
-        own = file.read().split(b"\0")
-    words = [program, "pbs-event", os.fsdecode(own[own.index(b"-i") + 1]), str(os.getppid())]
+def hand_over(event: Any, program: str, file: str) -> None:
+    words = [program, "pbs-event", file, str(os.getppid())]
     child = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     try:
         variables, errors = child.communicate(timeout=DEADLINE_SECONDS)
@@ -51,23 +48,36 @@ def hand_over(event: Any, program: str) -> None:
             event.env[name] = value and value.replace(",", "\\,")
 
 
+def hold(job: Any, why: str) -> None:
+    """No node can set a job's comment, so the reason goes among its variables."""
+    job.Hold_Types = pbs.hold_types("u")
+    if job.Variable_List and is_safe(job.Variable_List):
+        job.Variable_List["GPUGUARD_REFUSAL"] = re.sub(r"[^\w .:;/\[\]-]", " ", why)
+
+
 def main() -> None:
-    event = pbs.event()
+    event, starts_a_job = pbs.event(), True
     try:
+        # A user's text can change all that `event` says. pbs_mom's own file has the true lines.
+        with open("/proc/self/cmdline", "rb") as command_line:
+            own = command_line.read().split(b"\0")
+        file = os.fsdecode(own[own.index(b"-i") + 1])
+        starts_a_job = bool(re.match("hook_execjob_(begin|launch)_", os.path.basename(file)))
         if event.type == pbs.EXECJOB_LAUNCH:
             refuse_what_pbs_would_misread(event)
         for program in [path for path in PROGRAMS if os.path.exists(path)][:1]:
-            hand_over(event, program)
+            hand_over(event, program, file)
     except Exception as error:
         why = " ".join(str(error).split())
         pbs.logmsg(pbs.LOG_WARNING, why)
         # The job would run unconfined. Without a hold, PBS would send it here again at once.
-        if event.type in (pbs.EXECJOB_BEGIN, pbs.EXECJOB_LAUNCH):
-            if not why.endswith(PASSING):
-                event.job.Hold_Types = pbs.hold_types("u")
-            event.job.comment = why
-            event.job.rerun()
-            event.reject(why)
+        if starts_a_job:
+            try:
+                if not why.endswith(PASSING):
+                    hold(event.job, why)
+                event.job.rerun()
+            finally:
+                event.reject(why)
     event.accept()
 
 

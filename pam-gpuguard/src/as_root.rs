@@ -6,7 +6,7 @@ use gpuguard_core::gpu::variables::MASKS;
 use gpuguard_login::{ADMITTED, Connection};
 use gpuguard_root::error::{Context, Result};
 use gpuguard_root::serve::{pam_line_applies, serve};
-use gpuguard_root::sys::{User, syslog};
+use gpuguard_root::sys::{User, journal, syslog};
 use gpuguard_root::{fail, outside, root_owned};
 use pam::constants::PamResultCode::{self, *};
 use pam::constants::{PAM_ERROR_MSG, PAM_TEXT_INFO, PamFlag, PamMessageStyle};
@@ -94,6 +94,7 @@ fn decide(pam: &mut PamHandle, call: &Call) -> Result<Answer> {
     }
     for (priority, line) in &verdict.log {
         syslog(*priority, &format!("pam_gpuguard: {line}"));
+        let _ = journal(&format!("GPUGUARD_EVENT=pam\nGPUGUARD_LINE={}", line.replace('\n', " ")));
     }
     match is_refused {
         true => Ok(Answer::Refuse),

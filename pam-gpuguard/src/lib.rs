@@ -9,6 +9,5 @@ mod as_root;
 mod as_user;
 mod verdict;
 
-use gpuguard_core::dialect::Dialect;
-
-static DIALECTS: [&Dialect; 2] = [&gpuguard_pbs::DIALECT, &gpuguard_slurm::DIALECT];
+static DIALECTS: [&gpuguard_core::dialect::Dialect; 2] =
+    [&gpuguard_pbs::DIALECT, &gpuguard_slurm::DIALECT];

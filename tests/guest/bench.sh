@@ -42,6 +42,8 @@ way_exemptions() { pam exemptions; }
 way_bare_shell() { pam none && shell bash -c true; }
 way_force_command() { pam account && shell bash -c 'exec /usr/bin/gpuguard-adopt'; }
 way_second_shell() { pam none && shell bash -c 'exec bash -c true'; }
+way_bare_true() { as alice true; }
+way_pbs_attach() { as alice setsid -w pbs_attach -j "${job:?}" /bin/true; }
 way_srun() { as alice srun --jobid "${job:?}" --overlap true; }
 
 # time_once WAY: prints "WAY MICROSECONDS".

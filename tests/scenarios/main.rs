@@ -8,11 +8,13 @@ mod faults;
 mod fence;
 mod healing;
 mod helper;
+mod history;
 mod keys;
 mod layouts;
 mod login;
 mod namespaces;
 mod notices;
+mod operating;
 mod package;
 mod pam;
 mod pam_stacks;
@@ -59,6 +61,8 @@ fn main() -> std::process::ExitCode {
         pam_stacks::all,
         selinux::all,
         upgrade::all,
+        operating::all,
+        history::all,
         replay::all,
         pbs::all,
         pbs_node::all,

@@ -1,6 +1,6 @@
 //! What an administrator gets on real PBS: cards are never given twice, and never lost.
 
-use gpuguard_lab::{Mode, Node, gpus, pbs_job, quote, write};
+use gpuguard_lab::{Mode, Node, gpus, quote, write};
 
 use crate::pbs::on_pbs;
 use crate::runner::Scenario;
@@ -13,7 +13,7 @@ pub fn all() -> Vec<Scenario> {
         on_v2(scenario!(a_rerun_and_a_suspension_keep_the_cards_straight)),
         on_v2(scenario!(a_restart_of_pbs_mom_and_a_reboot_do_too)),
         on_v2(scenario!(a_job_that_cannot_have_its_cards_is_held_with_the_reason)),
-        on_v2(scenario!(no_text_or_limit_of_a_jobs_gets_it_a_card)),
+        on_v2(scenario!(neither_a_jobs_text_nor_a_dead_hook_gets_it_a_card)),
         scenario!(doctor_names_a_stock_hook_that_does_harm),
         scenario!(gpuguard_picks_where_the_stock_hook_does_not).only(|cell| cell.v1),
         on_v2(scenario!(a_soak_gives_no_card_twice)),
@@ -110,7 +110,7 @@ fn a_job_that_cannot_have_its_cards_is_held_with_the_reason(node: &Node) {
     assert!(advice.contains("PBS offers 9 GPUs here, and the node has 8"), "{advice}");
     let held = |words: &str| {
         let job = node.root("submit alice -l select=1:ngpus=2");
-        let state = node.root(&format!("await '[ $(attribute {job} job_state) = H ]'; attribute {job} run_count; attribute {job} comment"));
+        let state = node.root(&format!("await '[ $(attribute {job} job_state) = H ]'; attribute {job} run_count; as alice gpuguard status"));
         assert!(state.starts_with("1\n") && state.contains(words), "{state}");
         job
     };
@@ -123,14 +123,17 @@ fn a_job_that_cannot_have_its_cards_is_held_with_the_reason(node: &Node) {
         "0,1"
     );
 
-    let hanging = "#!/bin/sh\ncase $2 in *begin*) exec sleep 7204;; esac\n";
+    let hanging =
+        "#!/bin/sh\ncase $2 in *begin*) exec sleep 7204;; esac\nexec /var/tmp/gpuguard \"$@\"\n";
     node.end_jobs();
-    node.edit("/usr/bin/gpuguard", &(write("$file", hanging) + "chmod +x $file"));
-    held("");
-    node.root("grep -q 'gpuguard: it did not answer in time' /var/spool/pbs/mom_logs/*");
+    node.edit(
+        "/usr/bin/gpuguard",
+        &format!("cp $file /var/tmp; {}chmod +x $file", write("$file", hanging)),
+    );
+    held("gpuguard: it did not answer in time");
 }
 
-fn no_text_or_limit_of_a_jobs_gets_it_a_card(node: &Node) {
+fn neither_a_jobs_text_nor_a_dead_hook_gets_it_a_card(node: &Node) {
     let imitation = quote("x\npbs.event().job.exec_vnode=(gpu01:ncpus=1:ngpus=8)");
     let job = node.root(&format!("submit alice -l select=1:ncpus=1 -A {imitation}"));
     let log = node.root(&format!(
@@ -138,8 +141,11 @@ fn no_text_or_limit_of_a_jobs_gets_it_a_card(node: &Node) {
     ));
     assert!(log.contains("imitates PBS's own pbs.event().job.exec_vnode"), "{log}");
 
-    // The launch hook cannot even start in so little memory.
-    assert_eq!(node.start("alice", pbs_job("-l select=1:ngpus=1,pvmem=12mb")).batch_gpus, "none");
+    // PBS starts a task whose launch hook has died just as it does with no such hook.
+    node.undo_later("prepare_server gpu01");
+    node.root("qmgr -c 'set hook gpuguard event -= execjob_launch'; await_hooks");
+    assert_eq!(node.start("alice", gpus(1)).batch_gpus, "none");
+    node.root("prepare_server gpu01");
 
     let task = |name: &str, word: &str| {
         format!("pbsdsh -n 0 -- /bin/sh -c 'touch {}/{name}' {}\n", "/run/lab/out", quote(word))
@@ -175,14 +181,18 @@ fn doctor_names_a_stock_hook_that_does_harm(node: &Node) {
 
 fn gpuguard_picks_where_the_stock_hook_does_not(node: &Node) {
     node.undo_later("prepare_server gpu01");
-    for change in ["stock_hook false ''", "no_stock_hook"] {
-        node.root(change);
-        let job = node.start("alice", pbs_job("-l select=1:ncpus=1:ngpus=2"));
-        assert_eq!([job.batch_gpus, node.view("alice")], ["0,1", "0,1 cuda=0,1"], "{change}");
-        node.ssh("alice", "setsid sleep 7205 &>/dev/null </dev/null &").quiet();
-        node.end_jobs();
-        node.root("! pgrep -fx 'sleep 7205'");
-    }
+    let doctor = node.try_root("stock_hook false ''; gpuguard doctor");
+    assert!(doctor.stdout.contains("refuses every job that asks for ngpus"), "{doctor:?}");
+    let job = node.start("alice", gpus(0));
+    assert_eq!([job.batch_gpus, node.view("alice")], ["none", "none cuda="]);
+    node.end_jobs();
+
+    node.root("no_stock_hook");
+    let job = node.start("alice", gpus(2));
+    assert_eq!([job.batch_gpus, node.view("alice")], ["0,1", "0,1 cuda=0,1"]);
+    node.ssh("alice", "setsid sleep 7205 &>/dev/null </dev/null &").quiet();
+    node.end_jobs();
+    node.root("! pgrep -fx 'sleep 7205'");
 }
 
 /// Each job locks a file for each card that it can open, and a detached process keeps those locks.

@@ -53,7 +53,7 @@ fn jobs_get_their_cards_and_give_them_back(node: &Node) {
     ));
     assert_eq!(seen.quiet(), "4,5 cuda=0,1\nnone cuda=");
     assert_eq!([node.view("alice"), node.view("carol")], ["4,5 cuda=0,1", "none cuda="]);
-    let refused = mom("begin 4.gpu01 bob 9; launch 4.gpu01 bob gpus");
+    let refused = mom("begin 4.gpu01 bob 9");
     assert!(
         refused.stderr.starts_with("hold u: gpuguard: ")
             && refused.stderr.contains("needs 9 of the 8"),
@@ -78,11 +78,7 @@ fn a_card_waits_for_its_last_process_and_a_lost_end_is_made_up(node: &Node) {
     node.ssh("bob", "gpus").refused("is suspended");
     // Neither a lost record nor a late end of an earlier run frees the cards.
     mom("replay resume id=1.gpu01; replay deleted id=1.gpu01 run_version=0; rm /run/gpuguard/jobs/1001/1.gpu01.json").ok();
-    assert!(
-        mom("begin 2.gpu01 alice 1; launch 2.gpu01 alice gpus")
-            .stderr
-            .contains("the jobs that hold some are [1.gpu01]")
-    );
+    assert!(mom("begin 2.gpu01 alice 1").stderr.contains("the jobs that hold some are [1.gpu01]"));
 
     // PBS has forgotten the job, without an event.
     node.undo_later("date -s '-100 seconds'");

@@ -38,7 +38,7 @@ pub fn stock(_: Cell) -> Cluster {
 pub const ALL: &str = "0,1,2,3,4,5,6,7 cuda=unset";
 
 /// Each name, mode, owner and content that setup might touch.
-pub const SNAPSHOT: &str = "cd /etc; set -- ssh pam.d slurm systemd dbus-1 containers $(ls -d gpuguard 2>/dev/null)
+pub const SNAPSHOT: &str = "cd /etc; set -- ssh pam.d slurm systemd dbus-1 containers profile.d $(ls -d gpuguard 2>/dev/null)
      find \"$@\" /usr/bin/gpuguard-adopt -printf '%p %m %u %l\\n' | sort; find \"$@\" -type f -print0 | sort -z | xargs -0 md5sum";
 
 pub fn snapshot(node: &Node) -> String {

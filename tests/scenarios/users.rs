@@ -1,6 +1,6 @@
 //! `gpuguard status` and `gpuguard ssh-config`.
 
-use gpuguard_lab::{Cluster, Mode, Node, gpus, slurm_job, write};
+use gpuguard_lab::{Mode, Node, gpus, slurm_job, write};
 use serde_json::{Value, json};
 
 use crate::choice::start_train_and_eval;
@@ -8,15 +8,11 @@ use crate::runner::Scenario;
 use crate::scenario;
 
 pub fn all() -> Vec<Scenario> {
-    let described = |_| Cluster {
-        gres: "gpu:a100:8".into(),
-        gres_conf: "Name=gpu Type=a100 File=/dev/nvidia[0-7]\n".into(),
-        // PCI order is the reverse of Slurm's.
-        machine: "for n in {0..7}; do nvidia_card $n 0000:$((90 - n)):00.0 GPU-$n$n; done".into(),
-        ..Default::default()
-    };
     vec![
-        scenario!(status_shows_jobs_gpus_and_logins).quick_on_v2().both_modes().on(described),
+        scenario!(status_shows_jobs_gpus_and_logins)
+            .quick_on_v2()
+            .both_modes()
+            .on(crate::history::with_cards),
         scenario!(a_host_block_follows_its_job).two_nodes().on(crate::layouts::two_nodes),
         scenario!(a_host_block_waits_and_checks_the_nodes_key).full_only(),
     ]

@@ -168,8 +168,19 @@ impl Node {
     }
 
     pub fn reboot(&self) {
+        self.boot_again("systemctl reboot");
+    }
+
+    /// Nothing is shut down, though what was written is on the disk.
+    pub fn crash(&self) {
+        self.boot_again(
+            "journalctl --sync; sync; (sleep 1; echo b >/proc/sysrq-trigger) &>/dev/null &",
+        );
+    }
+
+    fn boot_again(&self, script: &str) {
         let boot = self.root("cat /proc/sys/kernel/random/boot_id");
-        self.try_root("systemctl reboot");
+        self.try_root(script);
         self.vm.wait_until(&format!("! grep -q {boot} /proc/sys/kernel/random/boot_id && systemctl is-active -q multi-user.target"));
     }
 

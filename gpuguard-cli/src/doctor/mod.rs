@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Also enter each running job, and show which GPUs a login reaches
     #[arg(long)]
     prove: bool,
+    /// For health checks: pass a sound node in audit mode too, and ask the controller nothing
+    #[arg(long)]
+    health: bool,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -35,43 +38,106 @@ pub struct Arguments {
 #[derive(Default, Serialize)]
 pub struct Report {
     protected: bool,
-    mode: Option<Mode>,
+    healthy: bool,
+    pub mode: Option<Mode>,
     pub findings: Findings,
     proofs: Vec<prove::Proof>,
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(self, setup: &dyn Setup) -> Result<ExitCode> {
         system::require_root()?;
-        let mut report = examine();
+        let mut report = examine_as_set_up(setup, !self.health)?;
         if self.prove {
             report
                 .findings
                 .attempt(Check::Prove, |findings| prove::each_job(findings, &mut report.proofs));
         }
-        report.protected = !report.findings.0.iter().any(Finding::is_problem);
+        (report.protected, report.healthy) = (report.is_protected(), report.is_healthy());
+        let passes = if self.health { report.healthy } else { report.protected };
         if self.json {
             output::print_json(&report)?;
         } else {
-            report.findings.0.iter().for_each(Finding::print);
+            let is_shown = |finding: &&Finding| !self.health || finding.check != Check::Audit;
+            report.findings.0.iter().filter(is_shown).for_each(Finding::print);
             prove::print(&report.proofs);
-            match report.mode.filter(|_| report.protected) {
-                Some(mode) => output::say(&format!("This node is protected, in {mode} mode.")),
-                None => output::say("This node is not protected."),
+            match report.mode {
+                Some(mode) if report.protected => {
+                    output::say(&format!("This node is protected, in {mode} mode."))
+                }
+                Some(mode) if passes => {
+                    output::say(&format!("This node is healthy, in {mode} mode."))
+                }
+                _ => output::say("This node is not protected."),
             }
         }
-        Ok(if report.protected { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 
-pub fn examine() -> Report {
+impl Report {
+    pub fn is_protected(&self) -> bool {
+        !self.findings.0.iter().any(Finding::is_problem)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.findings.0.iter().all(|finding| !is_a_fault(finding))
+    }
+}
+
+/// Audit mode and a scheduler that confines no steps are a site's choice. Setup accepts both, and
+/// neither may drain a node.
+fn is_a_fault(finding: &Finding) -> bool {
+    finding.is_problem() && !matches!(finding.check, Check::Audit | Check::ConstrainDevices)
+}
+
+/// What doctor asks of setup, which itself ends with doctor's checks.
+pub trait Setup {
+    fn applied_mode(&self) -> Result<Option<Mode>>;
+    fn obstacles(&self) -> Vec<String>;
+}
+
+/// It also holds the node against what setup has applied.
+pub fn examine_as_set_up(setup: &dyn Setup, may_ask_controller: bool) -> Result<Report> {
+    let (mut report, applied) = (examine(may_ask_controller), setup.applied_mode()?);
+    let is_untouched = applied.is_none() && report.mode.is_none() && !fence::is_enabled();
+    if is_untouched {
+        report.findings = before_setup(may_ask_controller.then(|| setup.obstacles()));
+    } else if let Some((applied, found)) =
+        applied.zip(report.mode).filter(|(applied, found)| applied != found)
+    {
+        report.findings.problem(
+            Check::Setup,
+            format!("setup applied {applied} mode, and the node is in {found} mode"),
+            SET_UP,
+        );
+    }
+    Ok(report)
+}
+
+/// Every other check would only say again that setup has not run.
+fn before_setup(obstacles: Option<Vec<String>>) -> Findings {
+    let mut findings = Findings::default();
+    let readiness = match obstacles.as_deref() {
+        None => "",
+        Some([]) => ", and the node is ready for it",
+        Some(_) => ", and the node is not ready for it",
+    };
+    findings.problem(Check::Setup, format!("gpuguard is not set up{readiness}"), SET_UP);
+    for obstacle in obstacles.into_iter().flatten() {
+        findings.problem(Check::Setup, obstacle, "mend that first");
+    }
+    findings
+}
+
+pub fn examine(may_ask_controller: bool) -> Report {
     let (mut report, mut mode) = (Findings::default(), None);
     let settings = Settings::load().unwrap_or_else(|error| {
         report.problem(Check::Settings, format!("{error}, so users are refused"), "mend the file");
         Settings::default()
     });
     accounts::examine(&mut report, &settings);
-    (SCHEDULER.examine)(&mut report);
+    (SCHEDULER.examine)(&mut report, may_ask_controller);
     report.attempt(Check::Sshd, |report| logins::examine(report, &settings, &mut mode));
     if settings.audit {
         mode = Some(Mode::Audit);

@@ -5,18 +5,20 @@ use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::account::Account;
+use gpuguard_core::cgroup::{Tree, devices_root};
 use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::{Device, Gpu};
 use gpuguard_core::ids::{JobId, Uid, comma_list};
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
-use gpuguard_core::sys::passwd;
 use gpuguard_host::findings::{Check, Findings};
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::Refusal;
 use gpuguard_root::job::{CheckedJob, Failure};
 use serde::Serialize;
+
+const PROBE_CGROUP: &str = "gpuguard-probe_";
 
 type Files = BTreeSet<PathBuf>;
 
@@ -39,8 +41,15 @@ impl ProbeArguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
         let (account, settings) = (Account::by_uid(Uid(self.owner))?, Settings::load()?);
-        let checked = CheckedJob::check(self.owner, &self.job.try_into()?, settings.answer_wait());
-        match checked.and_then(|job| job.enter(false)) {
+        let (store, id) = (Store::of_this_node(), self.job.try_into()?);
+        let (inventory, audited) = (
+            store.inventory()?.unwrap_or_default(),
+            store.job(account.uid, &id)?.filter(|job| job.unfiltered),
+        );
+        let checked = CheckedJob::check(self.owner, &id, settings.answer_wait());
+        match checked
+            .and_then(|job| if audited.is_some() { Ok(()) } else { job.enter(false).map(drop) })
+        {
             Err(Failure::Stale(_) | Failure::Ending(_) | Failure::Suspended(_)) => {
                 return output::print_json(&None::<Files>);
             }
@@ -51,25 +60,21 @@ impl ProbeArguments {
                     .cloned()
                     .unwrap_or(Error(refusal.reason(SCHEDULER.dialect))));
             }
-            Ok(_) => {}
+            Ok(()) => {}
         }
-        let inventory = Store::of_this_node().inventory()?.unwrap_or_default();
+        // Audit mode puts no filter on a job, so the probe goes behind the one that it would have.
+        if let Some(job) = audited {
+            let own = devices_root().child(format!("{PROBE_CGROUP}{}", std::process::id()));
+            own.create()?;
+            gpuguard_guard::put_up(&Filter::for_job(&inventory, &job.gpus), &own, &job.gpus)?;
+            own.add_process(std::process::id())?;
+        }
         let files = Filter::deny_all_gpus(&inventory).closed_files(&inventory).into_iter();
-        become_user(&account).cannot("act as the job's owner")?;
+        system::become_user(&account).cannot("act as the job's owner")?;
         output::print_json(
             &files.filter(Device::is_reachable).map(|file| file.path).collect::<Files>(),
         )
     }
-}
-
-/// The probe has one thread, and nothing left to do as root.
-fn become_user(account: &Account) -> std::io::Result<()> {
-    use rustix::thread::{Gid, set_thread_gid, set_thread_groups};
-    set_thread_groups(
-        &passwd::groups_of(account)?.into_iter().map(Gid::from_raw).collect::<Vec<_>>(),
-    )?;
-    set_thread_gid(Gid::from_raw(account.gid))?;
-    gpuguard_root::sys::give_up_root(account.uid.0)
 }
 
 pub fn each_job(report: &mut Findings, proofs: &mut Vec<Proof>) -> Result<()> {
@@ -77,13 +82,13 @@ pub fn each_job(report: &mut Findings, proofs: &mut Vec<Proof>) -> Result<()> {
     let inventory = store.inventory()?.unwrap_or_default();
     let program = installed::program().to_string_lossy().into_owned();
     for owner in store.owners()? {
-        // Audit mode moves nothing into a job, and has no filter there to prove.
-        for job in store.readable_jobs_of(owner)?.into_iter().filter(|job| !job.unfiltered) {
+        for job in store.readable_jobs_of(owner)? {
             let fix = "see the cause in docs/troubleshooting.md";
             let probed = system::run(&program, &["probe", &owner.to_string(), job.id.as_str()])
                 .and_then(|said| {
                     serde_json::from_str::<Option<Files>>(&said).cannot("read the probe's answer")
                 });
+            devices_root().remove_orphans(PROBE_CGROUP);
             let reaches = match probed {
                 Ok(Some(files)) => files,
                 Ok(None) => continue,

@@ -21,8 +21,8 @@ pub fn reason(event: &Event) -> End {
         Ok(-29) => End::TimeLimit,
         Ok(-11) => End::Requeued,
         Ok(-14) => End::NodeFailure,
-        // 256 and SIGTERM, which is how qdel ends a script.
-        Ok(271) => End::Cancelled,
+        // qdel's SIGTERM, as PBS counts it and as a shell does.
+        Ok(271 | 143) => End::Cancelled,
         Ok(1..=127) => End::Failed,
         _ => End::Unexplained,
     }
@@ -43,7 +43,7 @@ pub fn end(store: &Store, claim: &Claim, why: End) -> Result<()> {
     };
     record().flatten().iter().for_each(|job| notices::say_why_it_ends(job, why));
     let withdrawn = store.lock(claim.owner).and_then(|records| match record() {
-        Some(_) => records.retain(|id| *id != claim.job),
+        Some(_) => ending::retire(store, &records, claim.owner, &claim.job),
         None => Ok(()),
     });
 

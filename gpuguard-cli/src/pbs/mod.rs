@@ -72,11 +72,9 @@ fn handle(store: &Store, event: &Event, starter: u32) -> Result<()> {
         (Kind::Begin, _) if is_enabled() => start::begin(store, event),
         (Kind::Launch, Some(claim)) => start::launch(claim, starter),
         (Kind::Launch, None) if !its.is_empty() => fail!("job {} is ending", event.id),
-        (Kind::Launch, None) => start::take_refusal(store, event).map_or(Ok(()), Err),
         (Kind::Suspend, Some(claim)) => end::freeze_logins(claim, true),
         (Kind::Resume, Some(claim)) => end::freeze_logins(claim, false),
         (Kind::End, _) => {
-            start::take_refusal(store, event);
             its.iter().try_for_each(|claim| end::end(store, claim, end::reason(event)))
         }
         (Kind::Periodic, _) => tend::tend(store, Some(&event.jobs)),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpuguard_core::account::Account;
 use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::error::{Context, Error, Result};
+use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
 use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::variables::{MASKS, masks};
@@ -29,23 +29,13 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// The hook holds a job for any failure that does not end in these words.
 const PASSING: &str = "PBS will try again";
 
-/// The server puts a comment of its own on a job that its first node refuses now. So that node
-/// refuses the job's launch instead, where ours stays. Audit mode refuses no job.
+/// Audit mode refuses no job.
 pub fn begin(store: &Store, event: &Event) -> Result<()> {
-    take_refusal(store, event);
     match claim_and_record(store, event).cannot(format_args!("confine the job on {}", event.node)) {
         Err(error) if Settings::is_auditing() => log::warn!("{error}"),
-        Err(error) if event.is_on_first_node() && !error.0.ends_with(PASSING) => {
-            let noted = store.replace_note(&format!("{}.refused", event.job()?), &error.0);
-            noted.map_err(|_| error)?;
-        }
         outcome => outcome?,
     }
     Ok(())
-}
-
-pub fn take_refusal(store: &Store, event: &Event) -> Option<Error> {
-    store.take_note(&format!("{}.refused", event.job().ok()?)).map(Error)
 }
 
 fn claim_and_record(store: &Store, event: &Event) -> Result<()> {

@@ -17,8 +17,9 @@ use gpuguard_core::store::Store;
 use gpuguard_guard::terminals::Terminal;
 use gpuguard_guard::{fence, notices, v2};
 use gpuguard_host::{command, installed, system};
+use gpuguard_pbs::claim::Claim;
 use gpuguard_pbs::installation::Installation;
-use gpuguard_pbs::{DIALECT, cards, queue};
+use gpuguard_pbs::{DIALECT, cards, doctor, queue};
 
 use super::end;
 
@@ -58,7 +59,7 @@ pub fn keep_inventory(store: &Store, inventory: &Inventory) -> Result<()> {
     store.put_inventory(inventory).and_then(|()| fence::catch_up_with(inventory))
 }
 
-/// PBS starts a task even if the hook has died, which a job can bring about with a small `pvmem`.
+/// PBS starts a task even if the hook has died, which a job can bring about with a tight `pvmem`.
 /// Such a task stays in pbs_mom's cgroup, and must find the GPUs closed there.
 ///
 /// It waits while an older job runs in that cgroup. On v1 a filter would bind PBS's own root too.
@@ -66,6 +67,11 @@ pub fn fence_pbs_mom(pbs: &Installation, inventory: &Inventory) -> Result<()> {
     if Version::of_this_node() == Version::V1
         || !fence::is_fenced(&devices_root().child("user.slice"))
     {
+        return Ok(());
+    }
+    // Such a job may have no process here just now, and start one later.
+    let is_audited = |claim: &Claim| claim.is_running() && !claim.tasks().directory().exists();
+    if !doctor::jobs_from_before(pbs).is_empty() || Claim::all().iter().any(is_audited) {
         return Ok(());
     }
     let is_a_users =

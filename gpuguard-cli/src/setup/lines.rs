@@ -19,6 +19,16 @@ pub fn accept_env() -> String {
     format!("AcceptEnv GPUGUARD_JOB {}\n", SCHEDULER.dialect.job_variable)
 }
 
+/// sshd starts an exempt account's shell without the helper, so the shell's own profile calls it.
+/// A job that cannot be entered ends the login, which must never happen to root.
+pub fn profile(helper: &Path) -> String {
+    format!(
+        "case \"${{GPUGUARD_JOB:-none}} $0\" in [Nn][Oo][Nn][Ee]\\ *) ;; *\\ -*)\n    \
+         [ \"$(id -u)\" = 0 ] || ! grep -qs ^sshd /proc/$PPID/comm || exec {} --job \"$GPUGUARD_JOB\" -- \"$SHELL\" -l ;;\nesac\n",
+        helper.display()
+    )
+}
+
 /// The exempt names go into sshd's patterns and PAM's arguments.
 pub fn check_names(settings: &Settings) -> Result<()> {
     let is_plain = |name: &str| {

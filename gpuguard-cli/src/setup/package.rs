@@ -11,11 +11,13 @@ use gpuguard_host::files::{Disk, Edited, Files};
 use gpuguard_host::{installed, output, system};
 
 use super::plan::SHARED_CONNECTIONS;
-use super::state::State;
+use super::state::{Changes, Reader, State};
 use super::undo::{Undo, lock};
 use crate::mode::Mode;
 use crate::sshd::{Launch, Sshd};
 use crate::{bus, fence};
+
+const METRICS_TIMER: &str = "gpuguard-metrics.timer";
 
 #[derive(clap::Subcommand)]
 pub enum PackageHook {
@@ -44,8 +46,11 @@ impl PackageHook {
             }
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
+                if system::set_enabled(METRICS_TIMER, false)? && system::systemd_is_running() {
+                    system::run("systemctl", &["stop", METRICS_TIMER])?;
+                }
                 if saved.is_some() {
-                    return take_back(saved);
+                    return take_back(saved, false).map(drop);
                 }
                 // Enabled by hand, so the listener may go by a line that its files no longer have.
                 if Store::of_this_node().inventory_path().exists() {
@@ -59,20 +64,46 @@ impl PackageHook {
     }
 }
 
-pub fn take_back(saved: Option<Undo>) -> Result<()> {
+/// `gpuguard select-plugin`, which the scheduler's unit runs before each start. In a node from an image,
+/// the scheduler's configuration may have arrived only now, without our line.
+pub fn select_hook() -> Result<()> {
+    let selected = (SCHEDULER.select_hook)();
+    if Undo::load()?.is_some_and(|undo| undo.is_for_an_image)
+        && let Some((file, line)) = (SCHEDULER.needs_offline)(&Disk)?.hook_line
+    {
+        let _alone = lock()?;
+        for mut undo in Undo::load()?.into_iter() {
+            undo.forget(&file);
+            undo.edit(&Disk, &file, Reader::Scheduler, |text| {
+                marked::append(text.unwrap_or_default(), &line)
+            })?;
+            undo.save()?;
+            let mut state = undo.planned_state();
+            state.files.retain(|other, _| *other == Disk.resolved(&file));
+            state.write(Reader::Scheduler)?;
+        }
+    }
+    selected
+}
+
+pub fn take_back(saved: Option<Undo>, only_shows: bool) -> Result<Changes> {
     let Some(saved) = saved else {
         output::say("setup has changed nothing on this node.");
-        return Ok(());
+        return Ok(Changes::default());
     };
     let stock = State { setuid: is_forced_by_hand(Some(&saved)), ..saved.stock_state()? };
-    stock.show_changes_from(&stock.as_it_is_now()?);
+    let changes = stock.changes_from(&stock.as_it_is_now()?);
+    changes.show();
+    if only_shows {
+        return Ok(changes);
+    }
     stock.fall_back_to()?;
     saved.discard()?;
     if saved.mode == Mode::ForceCommand {
         output::say(SHARED_CONNECTIONS);
     }
     output::say("Every change of setup's is undone, and the fence is down.");
-    Ok(())
+    Ok(changes)
 }
 
 /// Whether lines that setup did not write send logins to the helper. Where sshd's files cannot be

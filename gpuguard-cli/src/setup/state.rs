@@ -13,6 +13,8 @@ use crate::replace::replace_file;
 use crate::sshd::Sshd;
 use crate::{bus, fence, selinux};
 
+const AUDIT_TIMER: &str = "gpuguard-audit.timer";
+
 /// The program that reads a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +38,25 @@ pub struct State {
     pub fence: bool,
     /// Whether our SELinux module is loaded.
     pub policy: bool,
+    pub audit_timer: bool,
+}
+
+#[derive(Default, Serialize)]
+pub struct Changes {
+    /// Each file that differs, and its diff.
+    files: BTreeMap<PathBuf, String>,
+    commands: Vec<String>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty() && self.commands.is_empty()
+    }
+
+    pub fn show(&self) {
+        let lines = self.files.values().chain(&self.commands).flat_map(|text| text.lines());
+        lines.for_each(|line| output::say(&line.replace('\t', "    ")));
+    }
 }
 
 impl State {
@@ -49,11 +70,12 @@ impl State {
             setuid: installed::helper_is_setuid(),
             fence: fence::is_enabled(),
             policy: selinux::is_loaded_by_setup(),
+            audit_timer: system::is_enabled(AUDIT_TIMER),
         })
     }
 
-    pub fn show_changes_from(&self, now: &Self) {
-        for ((file, (_, new)), (_, old)) in self.files.iter().zip(now.files.values()) {
+    pub fn changes_from(&self, now: &Self) -> Changes {
+        let diff = |file: &PathBuf, old: &Option<String>, new: &Option<String>| {
             let name = |text: &Option<String>| {
                 text.as_ref().map_or("/dev/null".into(), |_| file.to_string_lossy())
             };
@@ -61,29 +83,50 @@ impl State {
                 old.as_deref().unwrap_or_default(),
                 new.as_deref().unwrap_or_default(),
             );
-            let diff = diff.unified_diff().header(&name(old), &name(new)).to_string();
-            diff.lines().for_each(|line| output::say(&line.replace('\t', "    ")));
+            (old != new).then(|| {
+                (file.clone(), diff.unified_diff().header(&name(old), &name(new)).to_string())
+            })
+        };
+        let (helper, switch) = (installed::helper(), |on| if on { "enable" } else { "disable" });
+        let module = if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" };
+        let commands = [
+            (
+                self.setuid != now.setuid,
+                format!("chmod u{}s {}", if self.setuid { '+' } else { '-' }, helper.display()),
+            ),
+            (self.policy != now.policy, format!("semodule {module}")),
+            (
+                self.fence != now.fence,
+                format!("systemctl {} --now {}", switch(self.fence), fence::SERVICE),
+            ),
+            (
+                self.audit_timer != now.audit_timer,
+                format!("systemctl {} --now {AUDIT_TIMER}", switch(self.audit_timer)),
+            ),
+        ];
+        Changes {
+            files: self
+                .files
+                .iter()
+                .zip(now.files.values())
+                .filter_map(|((file, (_, new)), (_, old))| diff(file, old, new))
+                .collect(),
+            commands: commands
+                .into_iter()
+                .filter_map(|(differs, command)| differs.then_some(command))
+                .collect(),
         }
-        if self.setuid != now.setuid {
-            output::say(&format!(
-                "chmod u{}s {}",
-                if self.setuid { '+' } else { '-' },
-                installed::helper().display()
-            ));
+    }
+
+    /// For an image. It asks nothing of systemd but to make links, and the next boot does the rest.
+    pub fn lay_down(&self) -> Result<()> {
+        self.files.values().try_for_each(|&(reader, _)| self.write(reader).map(drop))?;
+        if self.policy {
+            selinux::load()?;
         }
-        if self.policy != now.policy {
-            output::say(&format!(
-                "semodule {}",
-                if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" }
-            ));
-        }
-        if self.fence != now.fence {
-            output::say(&format!(
-                "systemctl {} --now {}",
-                if self.fence { "enable" } else { "disable" },
-                fence::SERVICE
-            ));
-        }
+        installed::set_helper_setuid(self.setuid)?;
+        system::set_enabled(fence::SERVICE, self.fence)?;
+        system::set_enabled(AUDIT_TIMER, self.audit_timer).map(drop)
     }
 
     /// Jobs have their records before any login depends on them.
@@ -99,6 +142,7 @@ impl State {
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
+        self.set_audit_timer()?;
         self.set_sshd()?;
         installed::set_helper_setuid(self.setuid)
     }
@@ -111,6 +155,7 @@ impl State {
             self.restore_sshd().and_then(|()| installed::set_helper_setuid(self.setuid)),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
+            self.set_audit_timer(),
             self.set_bus(),
             self.set_logind(),
             self.set_systemd(),
@@ -132,6 +177,16 @@ impl State {
         if self.write(Reader::Logind)? {
             // This makes it read its files again. One that is not running will read them anyway.
             let _ = system::run("systemctl", &["kill", "--signal=HUP", "systemd-logind"]);
+        }
+        Ok(())
+    }
+
+    fn set_audit_timer(&self) -> Result<()> {
+        if system::set_enabled(AUDIT_TIMER, self.audit_timer)? && system::systemd_is_running() {
+            system::run(
+                "systemctl",
+                &[if self.audit_timer { "start" } else { "stop" }, AUDIT_TIMER],
+            )?;
         }
         Ok(())
     }
@@ -171,7 +226,7 @@ impl State {
     }
 
     /// Gives whether that changed any of `reader`'s files.
-    fn write(&self, reader: Reader) -> Result<bool> {
+    pub fn write(&self, reader: Reader) -> Result<bool> {
         let mut changed = false;
         for (file, (_, text)) in self.files.iter().filter(|(_, (its, _))| *its == reader) {
             if Disk.exact_text(file)? != *text {

@@ -26,6 +26,9 @@ pub struct Undo {
     helper_was_setuid: bool,
     files: BTreeMap<PathBuf, Saved>,
     made_directories: Vec<PathBuf>,
+    /// Whether setup has run in an image, which may boot on either version of cgroups.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_an_image: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -63,6 +66,7 @@ impl Undo {
                 helper_was_setuid,
                 files: BTreeMap::new(),
                 made_directories: Vec::new(),
+                is_for_an_image: false,
             });
         };
         let mut undo = Self { mode, ..earlier.clone() };
@@ -123,6 +127,11 @@ impl Undo {
         Ok(())
     }
 
+    /// For a file that has been replaced since.
+    pub fn forget(&mut self, file: &Path) {
+        self.files.remove(&Disk.resolved(file));
+    }
+
     pub fn planned_state(&self) -> State {
         let files = self
             .files
@@ -132,13 +141,14 @@ impl Undo {
             files: files.collect(),
             setuid: self.mode == Mode::ForceCommand,
             fence: self.mode != Mode::Audit,
-            policy: selinux::is_enabled(),
+            policy: selinux::is_enabled() || self.is_for_an_image && selinux::is_on_at_boot(),
+            audit_timer: self.mode == Mode::Audit,
         }
     }
 
     pub fn stock_state(&self) -> Result<State> {
         let files = Self::begin(self.mode, Some(self), &Disk)?.planned_state().files;
-        Ok(State { files, setuid: false, fence: false, policy: false })
+        Ok(State { files, setuid: false, fence: false, policy: false, audit_timer: false })
     }
 
     pub fn save(&self) -> Result<()> {

@@ -22,7 +22,7 @@ use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::environment::Environment;
-use gpuguard_login::variables_for;
+use gpuguard_login::{selector, variables_for};
 
 use crate::jobs;
 use source::Source;
@@ -47,7 +47,9 @@ impl Arguments {
         let (current, is_task) =
             (SCHEDULER.dialect.job_of(&own, &jobs), (SCHEDULER.dialect.is_in_a_task)(&own));
         let usual = || current.or(jobs.iter().find(|job| !job.is_abandoned()));
-        let (job, step) = match &self.job {
+        // Only an exempt account still has the variable, since no helper has acted on it.
+        let named = std::env::var(selector::VARIABLE).ok().filter(|name| !name.trim().is_empty());
+        let (job, step) = match self.job.as_ref().or(named.as_ref()) {
             Some(typed) => jobs::select(&jobs, typed)?,
             None => (usual().ok_or(Error(jobs::NONE_HERE.into()))?, None),
         };

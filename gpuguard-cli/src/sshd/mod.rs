@@ -33,11 +33,24 @@ pub struct Mirrored {
 
 impl Sshd {
     pub fn ask() -> Result<Self> {
+        Self::ask_as(Launch::of_this_node())
+    }
+
+    /// sshd answers only if it has a host key, and an image should have none.
+    pub fn ask_in_an_image() -> Result<Self> {
+        let directory = tempfile::tempdir().cannot("make a temporary directory")?;
+        let key = directory.path().join("key").to_string_lossy().into_owned();
+        system::run("ssh-keygen", &["-q", "-t", "ecdsa", "-N", "", "-f", &key])?;
+        let mut launch = Launch::of_this_node();
+        launch.0.extend(["-h".into(), key]);
+        Self::ask_as(launch)
+    }
+
+    fn ask_as(launch: Launch) -> Result<Self> {
         // Debian's sshd does nothing without this, and its unit makes it only at the first connection.
         if Path::new("/etc/debian_version").exists() {
-            let _ = std::fs::DirBuilder::new().mode(0o755).create("/run/sshd");
+            let _ = std::fs::DirBuilder::new().recursive(true).mode(0o755).create("/run/sshd");
         }
-        let launch = Launch::of_this_node();
         let root = launch.ask("root", "22")?;
         let port = root.get("port").unwrap_or("22").to_owned();
         Ok(Self { user: launch.ask("nobody", &port)?, root, launch, port })

@@ -3,10 +3,11 @@
 mod text;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
+use gpuguard_core::account::{Account, Exemptions};
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::error::Result;
 use gpuguard_core::gpu::variables::{mask_name, ordinal};
@@ -15,8 +16,9 @@ use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
 use gpuguard_core::processes::Process;
 use gpuguard_core::queue::{Phase, QueuedJob};
 use gpuguard_core::record::JobRecord;
+use gpuguard_core::settings::Settings;
 use gpuguard_core::store::{SavedChoice, Store};
-use gpuguard_host::{output, system};
+use gpuguard_host::{installed, output, system};
 use gpuguard_login::servers;
 use serde::Serialize;
 
@@ -131,6 +133,19 @@ impl Report {
             let queued = queue.iter().find(|job| job.id == record.id.as_str());
             let choice = choices.get(&record.owner).copied().flatten();
             report.jobs.push(Job::of(record, queued, &inventory, current, choice));
+        }
+        if !store.inventory_path().exists()
+            && !Path::new(installed::STATE).join("undo.json").exists()
+            && records.is_empty()
+        {
+            report
+                .warnings
+                .push("gpuguard is not set up on this machine, so it knows of no job here".into());
+        }
+        let is_exempt =
+            |account| Exemptions::cover(&account, &Settings::load().unwrap_or_default());
+        if caller != Uid::ROOT && Account::by_uid(caller).is_ok_and(is_exempt) {
+            report.warnings.push("this shows only your own jobs, though your account is exempt; root sees everybody's".into());
         }
         report.warnings.extend(hidden_gpus(&inventory));
         if caller != Uid::ROOT {

@@ -6,10 +6,10 @@ use gpuguard_core::cgroup::{Cgroup, Tree, own_devices_cgroups};
 use gpuguard_core::error::Result;
 use gpuguard_core::ids::{JobId, Uid};
 use gpuguard_core::record::JobRecord;
-use gpuguard_core::store::Store;
+use gpuguard_core::store::{OwnersRecords, Store};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::v2;
+use crate::{events, v2};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(50);
@@ -44,9 +44,17 @@ pub fn drop_if_abandoned(store: &Store, record: &JobRecord) -> Result<()> {
     if store.job(record.owner, &record.id)?.as_ref() == Some(record)
         && !store.is_starting(record.owner, &record.id)
     {
-        records.retain(|id| *id != record.id)?;
+        retire(store, &records, record.owner, &record.id)?;
         tracking(record).iter().try_for_each(tidy)?;
     }
+    Ok(())
+}
+
+/// Removes the job's record, and tells the journal that it has given up its GPUs.
+pub fn retire(store: &Store, records: &OwnersRecords<'_>, owner: Uid, job: &JobId) -> Result<()> {
+    let record = store.job(owner, job).ok().flatten();
+    records.retain(|id| id != job)?;
+    record.iter().for_each(|record| events::of_job(events::JOB_END, record));
     Ok(())
 }
 
@@ -59,7 +67,7 @@ fn forget(store: &Store, owner: Uid, job: &JobId, mut cgroups: Vec<Cgroup>) -> R
     // that it made, which v1 allows.
     kill_all_in(job, &cgroups);
     let tidied = cgroups.iter().try_for_each(tidy);
-    store.lock(owner)?.retain(|id| id != job)?;
+    retire(store, &store.lock(owner)?, owner, job)?;
     store.take_handover(job).and(tidied)
 }
 

@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod bpf;
 pub mod ending;
+pub mod events;
 pub mod fence;
 pub mod notices;
 mod program;

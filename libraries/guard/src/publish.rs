@@ -11,7 +11,7 @@ use gpuguard_core::record::JobRecord;
 use gpuguard_core::settings::Settings;
 use gpuguard_core::store::Store;
 
-use crate::{ending, v1, v2};
+use crate::{ending, events, v1, v2};
 
 /// Call it once the scheduler has set its own device rules. It fills in `closed` and `unfiltered`.
 pub fn publish(
@@ -31,10 +31,17 @@ pub fn publish(
     job.closed = filter.closed_files(inventory);
 
     let records = store.lock(job.owner)?;
-    if let Ok(Some(earlier)) = store.job(job.owner, &job.id) {
+    let earlier = store.job(job.owner, &job.id).ok().flatten();
+    let is_known = earlier
+        .as_ref()
+        .is_some_and(|it| it.supervisor == job.supervisor && it.idx_set() == job.idx_set());
+    if let Some(earlier) = earlier {
         carry_over(earlier, &mut job, dialect);
     }
     records.put(&job)?;
+    if !is_known {
+        events::of_job(events::JOB_START, &job);
+    }
     let (id, owner, gpus) = (&job.id, job.owner, comma_list(job.idx_set()));
     match &job.shortfall {
         None => log::info!("job {id} of uid {owner} holds IDX [{gpus}]"),

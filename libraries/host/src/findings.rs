@@ -21,6 +21,7 @@ pub struct Finding {
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
+    Setup,
     Settings,
     Audit,
     ConstrainDevices,

@@ -1,9 +1,12 @@
 //! What a command prints. Whatever may hold a user's text is made printable.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::text::printable;
+
+static IS_KEPT_FOR_JSON: AtomicBool = AtomicBool::new(false);
 
 /// A reader that has gone away, as after `| head`, is no error.
 pub fn print(text: &str) {
@@ -12,7 +15,15 @@ pub fn print(text: &str) {
 
 /// One line, whatever `text` holds.
 pub fn say(text: &str) {
-    print(&(printable(text) + "\n"));
+    match IS_KEPT_FOR_JSON.load(Ordering::Relaxed) {
+        true => drop(writeln!(std::io::stderr(), "{}", printable(text))),
+        false => print(&(printable(text) + "\n")),
+    }
+}
+
+/// From now on, what is said goes to standard error.
+pub fn keep_for_json() {
+    IS_KEPT_FOR_JSON.store(true, Ordering::Relaxed);
 }
 
 pub fn warn(text: &str) {

@@ -41,10 +41,14 @@ pub struct Scheduler {
     pub inventory: fn() -> Result<Inventory>,
     pub running_jobs: fn(&Inventory) -> Result<Vec<RunningJob>>,
     /// Doctor's checks of the scheduler, its hook and the records.
-    pub examine: fn(&mut Findings),
+    pub examine: fn(&mut Findings, may_ask_controller: bool),
+    /// The running jobs whose owners cannot log in for want of a record.
+    pub unrecorded_jobs: fn() -> Result<Vec<JobId>>,
 
     /// What setup must do, given the files as they would be without it.
     pub needs: fn(&dyn Files) -> Result<Needs>,
+    /// The same for an image, in which nothing runs, and which may lack the scheduler's configuration.
+    pub needs_offline: fn(&dyn Files) -> Result<Needs>,
     /// Puts our hook for the scheduler's installed release in place.
     pub select_hook: fn() -> Result<()>,
     /// Returns once each running job has its record.

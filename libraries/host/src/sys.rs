@@ -1,4 +1,5 @@
-//! The descriptors of a daemon that we run inside, and what our children may take from it.
+//! What needs `unsafe`: the descriptors of a daemon that we run inside, what our children may take
+//! from it, and the C library's time zones.
 
 use std::ffi::CString;
 use std::fs::OpenOptions;
@@ -67,6 +68,31 @@ pub fn own_socket_paths() -> io::Result<Vec<PathBuf>> {
         Some(PathBuf::from(std::ffi::OsStr::from_bytes(address.path_bytes()?)))
     };
     Ok(further_descriptors()?.into_iter().filter_map(path_of).collect())
+}
+
+/// `2026-03-01 14:00:00`, in this machine's time zone.
+pub fn local_time(ms: u64) -> String {
+    let seconds = (ms / 1000).cast_signed();
+    // SAFETY: all zeroes are a valid `tm`, and both pointers are to live values.
+    let libc::tm { tm_year, tm_mon, tm_mday, tm_hour, tm_min, tm_sec, .. } = unsafe {
+        let mut time = std::mem::zeroed();
+        libc::localtime_r(&seconds, &mut time);
+        time
+    };
+    format!(
+        "{}-{:02}-{tm_mday:02} {tm_hour:02}:{tm_min:02}:{tm_sec:02}",
+        tm_year + 1900,
+        tm_mon + 1
+    )
+}
+
+/// Leaves the session's keyring, whose keys any process that has it can use, for an empty one.
+pub fn leave_keyring() -> io::Result<()> {
+    let no_name = std::ptr::null::<libc::c_char>();
+    // SAFETY: this operation takes one name, which may be null.
+    let joined =
+        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, no_name) };
+    gpuguard_root::sys::check(joined).map(drop)
 }
 
 fn c_strings(paths: &[impl AsRef<Path>]) -> io::Result<Vec<CString>> {

@@ -8,6 +8,7 @@ use gpuguard_core::account::Account;
 use gpuguard_core::error::{Context, Result};
 use gpuguard_core::fail;
 use gpuguard_core::ids::Uid;
+use gpuguard_core::sys::passwd;
 
 use crate::command;
 
@@ -24,6 +25,16 @@ pub fn require_root() -> Result<()> {
 
 pub fn caller() -> Uid {
     Uid(rustix::process::getuid().as_raw())
+}
+
+/// For a process that has one thread, and nothing left to do as root.
+pub fn become_user(account: &Account) -> std::io::Result<()> {
+    use rustix::thread::{Gid, set_thread_gid, set_thread_groups};
+    set_thread_groups(
+        &passwd::groups_of(account)?.into_iter().map(Gid::from_raw).collect::<Vec<_>>(),
+    )?;
+    set_thread_gid(Gid::from_raw(account.gid))?;
+    gpuguard_root::sys::give_up_root(account.uid.0)
 }
 
 pub fn name_of(user: Uid) -> String {
@@ -58,6 +69,19 @@ pub fn systemd_is_running() -> bool {
 /// In a chroot systemctl says yes to any `question`, such as `is-active`.
 pub fn unit_is(unit: &str, question: &str) -> bool {
     systemd_is_running() && run("systemctl", &[question, unit]).is_ok()
+}
+
+pub fn is_enabled(unit: &str) -> bool {
+    run("systemctl", &["is-enabled", unit]).is_ok()
+}
+
+/// It works in a chroot too. Gives whether that was a change.
+pub fn set_enabled(unit: &str, enabled: bool) -> Result<bool> {
+    if enabled == is_enabled(unit) {
+        return Ok(false);
+    }
+    run("systemctl", &["--no-reload", if enabled { "enable" } else { "disable" }, unit])
+        .map(|_| true)
 }
 
 /// Tries `check` until it passes. If it never does, its last error is the cause.

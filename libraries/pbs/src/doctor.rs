@@ -22,10 +22,13 @@ const SERVER_PATIENCE: Duration = Duration::from_secs(20);
 /// A health check must not take a job that is just starting for a fault.
 const GRACE_SECONDS: u64 = 30;
 
-pub fn examine(report: &mut Findings) {
+pub fn examine(report: &mut Findings, may_ask_server: bool) {
     report.attempt(PBS, |report| {
         let pbs = Installation::find()?;
         examine_what_setup_needs(report, &pbs)?;
+        if may_ask_server {
+            examine_count(report, &pbs);
+        }
         if !is_enabled() {
             report.problem(Check::Plugin, "the hook does nothing on this node", SET_UP);
         }
@@ -61,13 +64,23 @@ pub fn examine_what_setup_needs(report: &mut Findings, pbs: &Installation) -> Re
         let message = "the pbs_cgroups hook is on, and holds every job on a node with cgroup v2";
         report.problem(PBS, message, "disable that hook, or add this node to its exclude_hosts");
     }
+    if stock.as_ref().is_some_and(|stock| !stock.confines_devices())
+        && !cards::inventory().gpus.is_empty()
+    {
+        let message = "the pbs_cgroups hook has its devices off, and so refuses every job that asks for ngpus";
+        report.problem(PBS, message, "turn its devices on, or disable that hook");
+    }
     if let Some(rule) = stock.and_then(|stock| stock.loose_rule()) {
         let message = format!(
             "the pbs_cgroups hook allows {rule}, which confines nothing: every job can open another's GPU"
         );
-        let fix = "list only the devices that every job needs, or turn that hook's devices off and let gpuguard pick the cards";
+        let fix = "list only the devices that every job needs, or disable that hook and let gpuguard pick the cards";
         report.problem(PBS, message, fix);
     }
+    Ok(())
+}
+
+pub fn examine_count(report: &mut Findings, pbs: &Installation) {
     let (node, cards) = (pbs.node_name(), cards::inventory().gpus.len());
     let fix = format!(
         "run qmgr -c 'set node {node} resources_available.ngpus = {cards}', as docs/pbs.md says"
@@ -90,7 +103,6 @@ pub fn examine_what_setup_needs(report: &mut Findings, pbs: &Installation) -> Re
             "start the PBS server",
         ),
     }
-    Ok(())
 }
 
 fn examine_hook(report: &mut Findings, pbs: &Installation, stock: Option<&StockHook>) {
@@ -132,14 +144,12 @@ fn examine_hook(report: &mut Findings, pbs: &Installation, stock: Option<&StockH
 }
 
 fn examine_jobs(report: &mut Findings, pbs: &Installation) {
-    let (store, unconfined) = (Store::of_this_node(), jobs_from_before(pbs));
+    let unconfined = jobs_from_before(pbs);
     if !unconfined.is_empty() {
         report.advice(Check::Records, what_they_get(&unconfined), "let them end");
     }
-    for claim in Claim::all().iter().filter(|claim| claim.started + GRACE_SECONDS < now_ms() / 1000)
-    {
+    for claim in Claim::all().iter().filter(|claim| is_settled(claim)) {
         let (job, gpus) = (&claim.job, comma_list(&claim.gpus));
-        let has_record = matches!(store.job(claim.owner, job), Ok(Some(_)));
         if !claim.is_running() {
             let message = format!(
                 "job {job} has ended, and its processes have not yet given up IDX [{gpus}]"
@@ -149,7 +159,7 @@ fn examine_jobs(report: &mut Findings, pbs: &Installation) {
                 message,
                 "if that lasts, look for a process that is stuck in the kernel",
             );
-        } else if !has_record {
+        } else if !has_record(claim) {
             let message = format!(
                 "job {job} is confined but has no usable record, so its owner cannot log in"
             );
@@ -160,6 +170,24 @@ fn examine_jobs(report: &mut Findings, pbs: &Installation) {
             );
         }
     }
+}
+
+pub fn unrecorded_jobs() -> Result<Vec<JobId>> {
+    let mut claims = Claim::all();
+    claims.retain(|claim| is_settled(claim) && claim.is_running() && !has_record(claim));
+    Ok(claims
+        .into_iter()
+        .map(|claim| claim.job)
+        .chain(jobs_from_before(&Installation::find()?))
+        .collect())
+}
+
+fn is_settled(claim: &Claim) -> bool {
+    claim.started + GRACE_SECONDS < now_ms() / 1000
+}
+
+fn has_record(claim: &Claim) -> bool {
+    matches!(Store::of_this_node().job(claim.owner, &claim.job), Ok(Some(_)))
 }
 
 pub fn jobs_from_before(pbs: &Installation) -> Vec<JobId> {

@@ -101,10 +101,6 @@ impl Event {
         self.id.clone().try_into()
     }
 
-    pub fn is_on_first_node(&self) -> bool {
-        self.hosts().next() == Some(short(&self.node))
-    }
-
     pub fn run(&self) -> Option<u32> {
         self.run_version.parse().ok()
     }

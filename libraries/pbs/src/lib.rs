@@ -3,7 +3,7 @@
 
 pub mod cards;
 pub mod claim;
-mod doctor;
+pub mod doctor;
 pub mod event;
 pub mod hooks;
 pub mod installation;
@@ -54,7 +54,9 @@ pub static SCHEDULER: Scheduler = Scheduler {
     inventory: || Ok(cards::inventory()),
     running_jobs: |_| Ok(claim::running_jobs()),
     examine: doctor::examine,
+    unrecorded_jobs: doctor::unrecorded_jobs,
     needs: setup::needs,
+    needs_offline: |_| Ok(setup::needs_offline()),
     select_hook: || Ok(()),
     start_recording: |_| setup::start_recording(),
     restore: || Ok(()),

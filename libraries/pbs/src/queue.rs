@@ -88,7 +88,11 @@ fn queued((id, attributes): Described<'_>) -> QueuedJob {
         "E" => Phase::Ended("exiting".into()),
         "F" | "X" | "M" => Phase::Ended("finished".into()),
         "S" | "U" => Phase::Waiting("suspended".into()),
-        "H" => waiting("held"),
+        "H" => {
+            let refusal =
+                get("Variable_List").split(',').find_map(|it| it.strip_prefix("GPUGUARD_REFUSAL="));
+            refusal.map_or_else(|| waiting("held"), |why| Phase::Waiting(format!("held ({why})")))
+        }
         _ => waiting("queued"),
     };
     let hosts = get("exec_host").split_terminator('+').filter_map(|chunk| chunk.split('/').next());

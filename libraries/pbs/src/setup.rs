@@ -12,18 +12,20 @@ use crate::installation::{ENABLED, Installation};
 pub fn needs(_: &dyn Files) -> Result<Needs> {
     let (pbs, mut findings) = (Installation::find().cannot("find PBS")?, Findings::default());
     doctor::examine_what_setup_needs(&mut findings, &pbs)?;
+    doctor::examine_count(&mut findings, &pbs);
     let (problems, older) =
         (findings.0.iter().filter(|it| it.is_problem()), doctor::jobs_from_before(&pbs));
     Ok(Needs {
         obstacles: problems.map(|it| format!("{}; {}", it.message, it.fix)).collect(),
         remark: (!older.is_empty())
             .then(|| format!("Note that {}.", doctor::what_they_get(&older))),
-        drop_in: None,
-        hook_line: Some((
-            ENABLED.into(),
-            "# While this file is there, gpuguard's hook confines PBS's jobs.\n".into(),
-        )),
+        ..needs_offline()
     })
+}
+
+pub fn needs_offline() -> Needs {
+    let line = "# While this file is there, gpuguard's hook confines PBS's jobs.\n";
+    Needs { hook_line: Some((ENABLED.into(), line.into())), ..Needs::default() }
 }
 
 /// The hook's periodic work learns the cards, and completes the records from audit mode.

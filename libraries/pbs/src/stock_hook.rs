@@ -64,11 +64,16 @@ impl StockHook {
         Ok(gpus)
     }
 
+    pub fn confines_devices(&self) -> bool {
+        self.settings["cgroup"]["devices"]["enabled"] == true
+    }
+
     /// An entry of its list of allowed devices that gives every job a GPU.
     pub fn loose_rule(&self) -> Option<String> {
-        let devices =
-            Some(&self.settings["cgroup"]["devices"]).filter(|it| it["enabled"] == true)?;
-        devices["allow"].as_array()?.iter().find(|rule| opens_a_gpu(rule)).map(Value::to_string)
+        let allowed = self.settings["cgroup"]["devices"]["allow"]
+            .as_array()
+            .filter(|_| self.confines_devices())?;
+        allowed.iter().find(|rule| opens_a_gpu(rule)).map(Value::to_string)
     }
 }
 

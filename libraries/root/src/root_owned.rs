@@ -13,6 +13,7 @@ use crate::fail;
 
 pub const ROOT: u32 = 0;
 pub const SETTINGS: &str = "/etc/gpuguard/gpuguard.toml";
+pub const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 
 /// An open file or directory that nobody but root can change.
 pub struct RootOwned {
@@ -48,16 +49,11 @@ impl RootOwned {
         read_at_most(&self.file, max_bytes).cannot_at("read", &self.path)
     }
 
-    fn open_at(
-        parent: impl AsFd,
-        name: &Path,
-        path: PathBuf,
-        rules: Rules,
-    ) -> Result<Option<Self>> {
+    fn open_at(at: impl AsFd, name: &Path, path: PathBuf, rules: Rules) -> Result<Option<Self>> {
         // NONBLOCK, so that a FIFO in a file's place is refused instead of waited on.
         let mut flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         flags.set(OFlags::NOFOLLOW, !rules.follows_links);
-        let opened = if_present(rustix::fs::openat(parent, name, flags, Mode::empty()));
+        let opened = if_present(rustix::fs::openat(at, name, flags, Mode::empty()));
         let Some(file) = opened.cannot_at("open", &path)?.map(File::from) else { return Ok(None) };
         let stat = file.metadata().cannot_at("examine", &path)?;
         if !stat.is_file() && !stat.is_dir() {
@@ -75,7 +71,7 @@ pub fn settings() -> Result<Vec<u8>> {
     let rules = Rules { owner: ROOT, follows_links: true };
     let directory = RootOwned::open(&Path::new(SETTINGS).with_file_name(""), rules)?;
     let file = directory.map_or(Ok(None), |directory| directory.child("gpuguard.toml"))?;
-    file.map_or(Ok(Vec::new()), |file| file.read(64 << 10))
+    file.map_or(Ok(Vec::new()), |file| file.read(MAX_SETTINGS_BYTES))
 }
 
 /// Reads to the end, or fails as soon as there is more than `max_bytes`.

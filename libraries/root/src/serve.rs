@@ -82,9 +82,11 @@ pub fn answer_all(user: User, socket: &UnixStream) -> Result<Served> {
             }
             Request::Enter { job, namespaces } => {
                 let checked = checked.take().filter(|checked| checked.record.id == job);
+                let (uid, said) = (user.uid, "GPUGUARD_EVENT=login\nMESSAGE=a login entered job");
+                let event = format!("{said} {job}\nGPUGUARD_JOB={job}\nGPUGUARD_UID={uid}");
                 let entered = checked.map_or(Err(Failure::Stale(job)), |job| job.enter(namespaces));
                 served.confined = Some(entered.is_ok());
-                entered
+                entered.inspect(|_| drop(sys::journal(&event)))
             }
             Request::StayOutside { gpu_files } => {
                 let is_fenced = *served.confined.insert(outside::is_fenced(user, &gpu_files)?);

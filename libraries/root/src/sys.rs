@@ -2,7 +2,7 @@
 
 use std::io::{Error, Result};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -116,6 +116,13 @@ pub fn syslog(priority: i32, line: &str) {
     let line = std::ffi::CString::new(line).unwrap_or_default();
     // SAFETY: the format takes exactly the one C string that is passed.
     unsafe { libc::syslog(libc::LOG_AUTHPRIV | priority & 7, c"%s".as_ptr(), line.as_ptr()) }
+}
+
+/// Writes lines of `NAME=VALUE` to the journal. It never waits, so a stuck journal loses them.
+pub fn journal(fields: &str) -> Result<usize> {
+    let (socket, path) = (UnixDatagram::unbound()?, "/run/systemd/journal/socket");
+    socket.set_nonblocking(true)?;
+    socket.send_to(format!("SYSLOG_IDENTIFIER=gpuguard\n{fields}\n").as_bytes(), path)
 }
 
 /// Turns the C convention of -1 and `errno` into a `Result`.

@@ -12,14 +12,14 @@ use gpuguard_host::files::Disk;
 use gpuguard_host::findings::{Check, Findings, Level, SET_UP};
 use gpuguard_host::system;
 
-use crate::keys::{Keys, constrains_devices};
+use crate::keys::{Keys, constrains_devices, with_includes};
 use crate::site::{Site, release_of};
 use crate::{plugin, running};
 
 const SLURM: Check = Check::Scheduler("slurm");
 const RESTART: &str = "run systemctl restart slurmd; the jobs keep running";
 /// A health check must not take a job that is just starting for a fault.
-const GRACE_MS: u64 = 5_000;
+pub const GRACE_MS: u64 = 5_000;
 
 /// Slurm runs its health check as slurmd starts, and allows it a minute.
 const LEARNING_PATIENCE: Duration = Duration::from_secs(30);
@@ -30,11 +30,11 @@ pub fn slurmd_is_delegated() -> Result<bool> {
     Ok(system::unit_property("slurmd", "Delegate")? == "yes")
 }
 
-pub fn examine(report: &mut Findings) {
+pub fn examine(report: &mut Findings, may_ask_controller: bool) {
     Store::of_this_node().wait_while_learning(LEARNING_PATIENCE);
-    match Site::of_this_node() {
+    match Site::of_this_node(may_ask_controller) {
         Ok(site) => {
-            report.attempt(SLURM, |report| examine_settings(report, &site));
+            report.attempt(SLURM, |report| examine_settings(report, &site, may_ask_controller));
             report.attempt(Check::Plugin, |report| examine_plugin(report, &site));
             report.attempt(Check::IdxMap, |report| examine_map(report, &site));
         }
@@ -66,7 +66,7 @@ pub fn unmet_requirements(running: &Keys) -> impl Iterator<Item = (String, Strin
     })
 }
 
-fn examine_settings(report: &mut Findings, site: &Site) -> Result<()> {
+fn examine_settings(report: &mut Findings, site: &Site, has_asked: bool) -> Result<()> {
     if Version::of_this_node() == Version::V1 && !slurmd_is_delegated()? {
         let message = "slurmd.service lacks Delegate=yes, so a reload of systemd can move jobs out of their devices cgroups";
         report.problem(SLURM, message, SET_UP);
@@ -98,6 +98,16 @@ fn examine_settings(report: &mut Findings, site: &Site) -> Result<()> {
                     Check::ConstrainDevices,
                     format!("Slurm runs without task/cgroup, {open_steps}"),
                     fix,
+                );
+            }
+        }
+        Err(_) if !has_asked => {
+            let own = with_includes(&site.file).ok().filter(|text| !text.is_empty());
+            if own.is_some_and(|text| !Keys::parse(&text).lists("taskplugin", "cgroup")) {
+                report.problem(
+                    Check::ConstrainDevices,
+                    format!("slurm.conf has no task/cgroup, {open_steps}"),
+                    "add it to TaskPlugin",
                 );
             }
         }

@@ -18,7 +18,7 @@ pub fn inventory() -> Result<Inventory> {
     // A slurmd without the plugin has kept no inventory up to date.
     let has_plugin = Slurmd::running()?.loaded_plugin().is_some();
     let kept = Store::of_this_node().inventory()?.filter(|_| has_plugin);
-    kept.map_or_else(|| Site::of_this_node()?.ask_for_inventory(), Ok)
+    kept.map_or_else(|| Site::of_this_node(true)?.ask_for_inventory(), Ok)
 }
 
 /// A job's GPUs come from its record, else from the controller.

@@ -1,6 +1,6 @@
 //! Setup's part for Slurm: what it must be running with, the plugin's line, and restarting slurmd.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpuguard_core::cgroup::Version;
@@ -11,11 +11,13 @@ use gpuguard_host::files::Files;
 use gpuguard_host::scheduler::Needs;
 use gpuguard_host::{output, system};
 
-use crate::site::{Site, Slurmd, release_of};
+use crate::keys::{Keys, with_includes};
+use crate::site::{Site, Slurmd, USUAL_CONFIGURATION, release_of};
 use crate::{doctor, plugin, running};
 
 const LEARNING_PATIENCE: Duration = Duration::from_secs(150);
 const DELEGATE_DROP_IN: &str = "/etc/systemd/system/slurmd.service.d/gpuguard-delegate.conf";
+const DELEGATE: &str = "[Service]\nDelegate=yes\n";
 /// statfs's numbers for ext, XFS, Btrfs, F2FS, ZFS, tmpfs, ramfs and overlay.
 const LOCAL_FILE_SYSTEMS: [u32; 8] = [
     0xef53,
@@ -29,41 +31,79 @@ const LOCAL_FILE_SYSTEMS: [u32; 8] = [
 ];
 
 pub fn needs(files: &dyn Files) -> Result<Needs> {
-    let site = Site::of_this_node().cannot("set up a node on which nobody could log in")?;
+    let site = Site::of_this_node(true).cannot("set up a node on which nobody could log in")?;
     let running = site.settings.as_ref().cannot("learn Slurm's settings")?;
     let unmet =
         doctor::unmet_requirements(running).map(|(message, fix)| format!("{message}; {fix}"));
     let mut needs = Needs { obstacles: unmet.collect(), ..Needs::default() };
     let plugin = plugin::for_release(&release_of(&site.slurmd.program)?);
     needs.obstacles.extend(plugin.err().map(|error| error.0));
-    if Version::of_this_node() == Version::V1 {
-        if system::unit_property("slurmd", "KillMode")? != "process" {
-            let why = "restarting slurmd would kill its jobs; give slurmd.service KillMode=process";
-            needs.obstacles.push(why.into());
-        }
-        // Without it, systemd may move a job's processes out of their devices cgroup at any reload.
-        if Path::new(DELEGATE_DROP_IN).exists() || !doctor::slurmd_is_delegated()? {
-            needs.drop_in = Some((DELEGATE_DROP_IN.into(), "[Service]\nDelegate=yes\n"));
-        }
+    if Version::of_this_node() == Version::V1
+        && system::unit_property("slurmd", "KillMode")? != "process"
+    {
+        let why = "restarting slurmd would kill its jobs; give slurmd.service KillMode=process";
+        needs.obstacles.push(why.into());
+    }
+    // Without it, systemd may move a job's processes out of their v1 devices cgroup at any reload.
+    if Path::new(DELEGATE_DROP_IN).exists()
+        || Version::of_this_node() == Version::V1 && !doctor::slurmd_is_delegated()?
+    {
+        needs.drop_in = Some((DELEGATE_DROP_IN.into(), DELEGATE));
     }
 
-    let (file, line) = (site.plugstack(), format!("optional {}", plugin::link().display()));
-    if plugin::is_listed(files, &file)? {
-        return Ok(needs);
+    match plugin_line(files, &site.plugstack(), site.is_configless)? {
+        Ok(line) => needs.hook_line = line,
+        Err(what_to_do) => needs.obstacles.push(what_to_do),
     }
-    let target = plugin::drop_in(&file, &files.text(&file)?.unwrap_or_default()).unwrap_or(file);
-    let (reason, and_then) = match site.is_configless {
+    Ok(needs)
+}
+
+/// The image's slurm.conf may be a placeholder, so what it lacks is left for doctor to find.
+pub fn needs_offline(files: &dyn Files) -> Result<Needs> {
+    let drop_in = Some((DELEGATE_DROP_IN.into(), DELEGATE));
+    let main = PathBuf::from(std::env::var_os("SLURM_CONF").unwrap_or(USUAL_CONFIGURATION.into()));
+    if !main.exists() {
+        let remark = format!(
+            "There is no {} yet. If it is there when slurmd starts, the plugin's line is added then. If it comes from the controller, add this line to plugstack.conf there: {}",
+            main.display(),
+            own_line()
+        );
+        return Ok(Needs { remark: Some(remark), drop_in, ..Needs::default() });
+    }
+    let settings = Keys::parse(&with_includes(&main)?);
+    let plugstack =
+        main.with_file_name("").join(settings.get("plugstackconfig").unwrap_or("plugstack.conf"));
+    Ok(match plugin_line(files, &plugstack, false)? {
+        Ok(hook_line) => Needs { hook_line, drop_in, ..Needs::default() },
+        Err(what_to_do) => Needs { remark: Some(what_to_do), drop_in, ..Needs::default() },
+    })
+}
+
+/// The line to add and its file, if one is needed; or what the administrator must do instead.
+type PluginLine = Result<Option<(PathBuf, String)>, String>;
+
+fn plugin_line(files: &dyn Files, file: &Path, is_configless: bool) -> Result<PluginLine> {
+    if plugin::is_listed(files, file)? {
+        return Ok(Ok(None));
+    }
+    let target =
+        plugin::drop_in(file, &files.text(file)?.unwrap_or_default()).unwrap_or(file.into());
+    let (reason, and_then) = match is_configless {
         true => (Some("comes from the controller"), " and run scontrol reconfigure"),
         false => (why_not_ours(&target), ""),
     };
-    match reason {
-        None => needs.hook_line = Some((target, line + "\n")),
-        Some(reason) => needs.obstacles.push(format!(
-            "Slurm's configuration in {} {reason}. Add this line to plugstack.conf at its source{and_then}, then run setup again: {line}",
-            site.directory.display(),
+    Ok(match reason {
+        None => Ok(Some((target, own_line() + "\n"))),
+        Some(reason) => Err(format!(
+            "Slurm's configuration in {} {reason}. Add this line to plugstack.conf at its source{and_then}, then run setup again: {}",
+            file.parent().unwrap_or(file).display(),
+            own_line()
         )),
-    }
-    Ok(needs)
+    })
+}
+
+fn own_line() -> String {
+    format!("optional {}", plugin::link().display())
 }
 
 pub fn start_recording(has_new_files: bool) -> Result<()> {

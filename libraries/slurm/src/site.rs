@@ -17,7 +17,7 @@ use crate::keys::Keys;
 use crate::options::Options;
 
 pub const PLUGIN_FILE: &str = "spank_gpuguard.so";
-const USUAL_CONFIGURATION: &str = "/etc/slurm/slurm.conf";
+pub const USUAL_CONFIGURATION: &str = "/etc/slurm/slurm.conf";
 const CACHED_CONFIGURATION: &str = "/run/slurm/conf/slurm.conf";
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -32,7 +32,7 @@ pub struct Site {
     pub slurmd: Slurmd,
     pub is_configless: bool,
     /// slurmd's own slurm.conf, and its directory.
-    file: PathBuf,
+    pub file: PathBuf,
     pub directory: PathBuf,
     /// What the controller is running with.
     pub settings: Result<Keys>,
@@ -88,9 +88,12 @@ impl Slurmd {
 }
 
 impl Site {
-    pub fn of_this_node() -> Result<Self> {
+    pub fn of_this_node(may_ask_controller: bool) -> Result<Self> {
         let slurmd = Slurmd::running()?;
-        let settings = slurmd.scontrol(&["show", "config"]).map(|text| Keys::parse(&text));
+        let settings = match may_ask_controller {
+            true => slurmd.scontrol(&["show", "config"]).map(|text| Keys::parse(&text)),
+            false => Err(Error("the controller was not asked".into())),
+        };
         let controllers = settings.as_ref().ok().and_then(|keys| keys.get("slurm_conf"));
         let local =
             [controllers, Some(USUAL_CONFIGURATION)].into_iter().flatten().map(PathBuf::from);

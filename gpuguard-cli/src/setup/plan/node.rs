@@ -31,17 +31,23 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn examine(earlier: Option<&Undo>) -> Result<Self> {
-        let (undo, helper) = (Undo::begin(Mode::Audit, earlier, &Disk)?, installed::helper());
-        let scheduler = (SCHEDULER.needs)(&undo.planned(&Disk))?;
-        let nosuid = installed::helper_is_on_nosuid_mount();
+    pub fn examine(earlier: Option<&Undo>, is_offline: bool) -> Result<Self> {
+        let (mut undo, helper) = (Undo::begin(Mode::Audit, earlier, &Disk)?, installed::helper());
+        undo.is_for_an_image |= is_offline;
+        let needs = if is_offline { SCHEDULER.needs_offline } else { SCHEDULER.needs };
+        let scheduler = needs(&undo.planned(&Disk))?;
+        // v1 needs more lines, and those do no harm on v2.
+        let version = if undo.is_for_an_image { Version::V1 } else { Version::of_this_node() };
+        // The mount on which an image is built says nothing of the one that it boots from.
+        let nosuid = !is_offline && installed::helper_is_on_nosuid_mount();
         let nosuid = nosuid.then(|| format!("{} is on a nosuid mount", helper.display()));
         Ok(Self {
             earlier_mode: earlier.map(|undo| undo.mode),
             undo,
             scheduler,
-            sshd: Sshd::ask().cannot("use sshd's present configuration")?,
-            version: Version::of_this_node(),
+            sshd: if is_offline { Sshd::ask_in_an_image() } else { Sshd::ask() }
+                .cannot("use sshd's present configuration")?,
+            version,
             helper,
             helpers_obstacles: nosuid
                 .into_iter()

@@ -11,6 +11,8 @@ use gpuguard_host::installed;
 
 use super::{Planner, Reader, USE_PAM, lines};
 
+const PROFILE: &str = "/etc/profile.d/00-gpuguard.sh";
+
 impl Planner<'_> {
     pub(super) fn force_command(&mut self, settings: &Settings) -> Result<()> {
         let mut obstacles: Vec<String> = self
@@ -28,6 +30,7 @@ impl Planner<'_> {
         obstacles.extend_from_slice(&self.node.helpers_obstacles);
         self.obstacles.extend(obstacles.into_iter().map(|obstacle| obstacle + USE_PAM));
 
+        self.replace(PROFILE.as_ref(), Reader::Gpuguard, &lines::profile(&self.node.helper))?;
         let forced = lines::force_command(settings, &self.node.helper);
         self.add_to_ssh(
             &self.node.sshd.launch.main_file(),

@@ -46,8 +46,13 @@ fn each_mode_edits_only_the_files_that_it_needs() {
         (Mode::Audit, V1, &[][..], "sshd"),
         (Mode::Pam, V2, &[], "sshd gpuguard.conf"),
         (Mode::Pam, V1, &[], "cron sshd gpuguard.conf"),
-        (Mode::ForceCommand, V2, &[], "sshd ssh_config sshd_config gpuguard.conf"),
-        (Mode::ForceCommand, V2, &include, "sshd ssh_config gpuguard.conf gpuguard.conf"),
+        (Mode::ForceCommand, V2, &[], "sshd 00-gpuguard.sh ssh_config sshd_config gpuguard.conf"),
+        (
+            Mode::ForceCommand,
+            V2,
+            &include,
+            "sshd 00-gpuguard.sh ssh_config gpuguard.conf gpuguard.conf",
+        ),
     ] {
         let (plan, stack) = plan(Some(mode), version, "", own);
         let files = plan.undo.planned_state().files.into_keys();

@@ -5,7 +5,7 @@ mod samples;
 
 use std::process::ExitCode;
 
-use gpuguard_lab::{CELLS, Cluster, Mode, Node, Setup};
+use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup, gpus};
 use samples::Samples;
 
 type Part = (&'static str, fn(&Node));
@@ -25,6 +25,14 @@ const ROUNDS: usize = 21;
 fn main() -> ExitCode {
     let (flags, wanted): (Vec<String>, _) =
         std::env::args().skip(1).partition(|word| word == "--keep");
+    if let [option, prefix] = &wanted[..]
+        && option == "--pbs"
+    {
+        let [cell, _] = Cell::with_pbs(prefix.as_ref()).unwrap();
+        cell.build_image();
+        beside_pbs_attach(&Node::boot(cell, !flags.is_empty()));
+        return ExitCode::SUCCESS;
+    }
     if let Some(unknown) = wanted.iter().find(|word| PARTS.iter().all(|(name, _)| name != word)) {
         eprintln!(
             "no part is called {unknown}; there are {}",
@@ -103,6 +111,23 @@ fn added_time(node: &Node) {
     node.root("scancel -u bob; await '[ ! -e /run/gpuguard/jobs/1001 ]'");
     bench(node, "add_jobs alice 99");
     measure("100 jobs, all the user's", false);
+}
+
+fn beside_pbs_attach(node: &Node) {
+    node.set_up(&Setup { cluster: Cluster::default(), mode: Mode::ForceCommand });
+    let job = node.start("alice", gpus(1)).id;
+    let rows = [
+        ("pbs_attach alone", "pbs_attach", "bare_true"),
+        ("PAM mode", "pam", "bare_stack"),
+        ("ForceCommand mode", "force_command", "bare_shell"),
+    ];
+    let ways: String = rows.iter().map(|(_, way, baseline)| format!(" {way} {baseline}")).collect();
+    let samples =
+        Samples::parse(&bench(node, &format!("prepare; job={job}; interleave {ROUNDS}{ways}")));
+    println!("Added to a login under PBS: ms");
+    rows.iter()
+        .for_each(|(name, way, baseline)| println!("  {name:24}{}", samples.added(way, baseline)));
+    node.tidy();
 }
 
 fn job_and_step_launches(node: &Node) {
