@@ -187,7 +187,12 @@ fn an_exempt_account_can_name_its_job(node: &Node) {
         node.ssh_with(&["-o", &naming("own")], "admin", "gpuguard shell -- gpus").quiet(),
         "5,6,7"
     );
-    node.ssh_with(&["-o", &naming("his")], "admin", "").refused("is not one of your jobs");
+    let foreign = node.ssh_with(&["-o", &naming("his")], "admin", "");
+    assert!(
+        foreign.status == 1 && foreign.stderr.contains("is not one of your jobs"),
+        "{foreign:?}"
+    );
+    node.ssh_with(&["-o", &naming("his")], "root", "").ok();
     assert!(node.ssh("admin", "gpuguard status").ok().contains("this shows only your own jobs"));
     assert!(!node.ssh("bob", "gpuguard status").ok().contains("this shows only"));
 }
