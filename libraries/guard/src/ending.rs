@@ -53,9 +53,12 @@ pub fn drop_if_abandoned(store: &Store, record: &JobRecord) -> Result<()> {
 /// Removes the job's record, and tells the journal that it has given up its GPUs.
 pub fn retire(store: &Store, records: &OwnersRecords<'_>, owner: Uid, job: &JobId) -> Result<()> {
     let record = store.job(owner, job).ok().flatten();
-    records.retain(|id| id != job)?;
-    record.iter().for_each(|record| events::of_job(events::JOB_END, record));
-    Ok(())
+    let tidied = records.retain(|id| id != job);
+    // The tidying can fail after the record has gone, and then no second try could tell of it.
+    if let (Some(record), Ok(None)) = (record, store.job(owner, job)) {
+        events::of_job(events::JOB_END, &record);
+    }
+    tidied
 }
 
 fn forget(store: &Store, owner: Uid, job: &JobId, mut cgroups: Vec<Cgroup>) -> Result<()> {
