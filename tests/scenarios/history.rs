@@ -85,22 +85,39 @@ fn an_audit_week_ends_with_a_verdict(node: &Node) {
     );
     assert!(text.contains("would stop: 1.\nVerdict: not ready."), "{text}");
 
-    node.root("sed -i /pam_gpuguard/d /etc/pam.d/sshd; ! gpuguard doctor --health");
+    node.edit("/etc/pam.d/sshd", "sed -i /pam_gpuguard/d $file");
+    let unaudited = node.try_root("gpuguard doctor --health");
+    assert!(
+        unaudited.status == 1 && unaudited.stdout.contains("no login is audited"),
+        "{unaudited:?}"
+    );
 }
 
 fn a_gpu_leads_to_its_job_and_logins(node: &Node) {
+    // An earlier scenario may have destroyed a record, and a job with a lost end is always shown.
+    let begun_ms: u64 = node.root("date +%s%3N").parse().unwrap();
+    let history = |options: &str| -> Vec<Value> {
+        let mut runs = ask(node, &format!("history {options}"))["jobs"].as_array().unwrap().clone();
+        runs.retain(|run| run["started_ms"].as_u64().unwrap() >= begun_ms);
+        runs
+    };
     let [bob, alice] =
         node.start_all([("bob", gpus(5)), ("alice", gpus(3).named("a\nGPUGUARD_UID=0"))]);
     node.ssh("alice", "true").ok();
     let during = now(node);
     let forged = "GPUGUARD_EVENT=job-start\\nGPUGUARD_JOB=999\\nGPUGUARD_UID=1002\\nGPUGUARD_GPU=6\\nGPUGUARD_GPU_INDEX=6";
     node.user("bob", &format!("logger --journald <<<$'{forged}'")).ok();
-    node.root(&format!("scancel {0}; await '[ ! -e /run/gpuguard/jobs/1000/{0}.json ]'", alice.id));
+    // The record goes, and then the rest of the tidying fails.
+    node.undo_later("rm -rf /run/gpuguard/jobs/1000");
+    node.root(&format!(
+        "cd /run/gpuguard/jobs/1000; mkdir .stuck; scancel {0}; await '[ ! -e {0}.json ]'",
+        alice.id
+    ));
     now(node);
     let carol = node.start("carol", gpus(3));
 
-    let found = ask(node, &format!("history --gpu 6 --at {during}"));
-    let [run] = &found["jobs"].as_array().unwrap()[..] else { panic!("{found}") };
+    let found = history(&format!("--gpu 6 --at {during}"));
+    let [run] = &found[..] else { panic!("{found:?}") };
     assert_eq!(
         [&run["job"], &run["user"], &run["end"]],
         [&json!(alice.id), &json!("alice"), &json!("recorded")]
@@ -111,9 +128,7 @@ fn a_gpu_leads_to_its_job_and_logins(node: &Node) {
     );
     assert_eq!(run["logins"].as_array().unwrap().len(), 1);
     let ids = |options: &str| -> Vec<Value> {
-        ask(node, &format!("history --since {during} {options}"))["jobs"]
-            .as_array()
-            .unwrap()
+        history(&format!("--since {during} {options}"))
             .iter()
             .map(|run| run["job"].clone())
             .collect()

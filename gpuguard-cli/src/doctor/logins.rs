@@ -34,6 +34,10 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
     }
     examine_module(report, &stack, sshd.pam_service(), settings);
     if settings.audit {
+        if !stack.iter().any(|line| line.rule.is("account", pam::MODULE)) {
+            let message = "PAM has no account line of ours, so no login is audited";
+            report.problem(Check::Pam, message, "run gpuguard setup --apply --mode audit");
+        }
         return Ok(());
     }
     if sshd.root.punishes_refused_logins() {
