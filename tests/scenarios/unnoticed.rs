@@ -18,8 +18,11 @@ const SHELLS: [(&str, &str, &[&str]); 3] = [
 ];
 
 fn each_mode_looks_like_plain_sshd(node: &Node) {
-    prepare(node);
+    // PBS runs a job through the login shell that `prepare` cuts short, and confines none before setup.
+    node.set_mode(if node.cell().pbs.is_some() { Mode::Pam } else { Mode::Off });
     node.start_all([("alice", gpus(1).with_megabytes(900)), ("bob", gpus(1)), ("carol", gpus(1))]);
+    node.set_mode(Mode::Off);
+    prepare(node);
     let directory = tempfile::tempdir().unwrap();
     let [first, second] = free_ports();
     let script = format!("{}/tests/host/client-commands {first} {second}", repository().display());
