@@ -1,12 +1,12 @@
 //! What is read from /proc and /sys, and the environment block.
 #![no_main]
 
-use adopt_helper::environment::Environment;
 use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::gpu::driver::NvidiaCard;
 use gpuguard_core::ids::DeviceNumber;
 use gpuguard_core::processes::Process;
 use gpuguard_login::Connection;
+use gpuguard_login::environment::Environment;
 use gpuguard_slurm::extern_step::{ExternStep, only_bound_path};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
