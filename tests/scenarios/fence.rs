@@ -25,7 +25,7 @@ const ALL: &str = "0,1,2,3,4,5,6,7";
 fn routes(node: &Node, user: &str) -> String {
     let out = format!("/run/lab/out/{user}");
     node.undo_later(&format!(
-        "rm -f /etc/cron.d/{user}; loginctl disable-linger {user}; rm -rf ~{user}/.config/systemd; sed -i '/lab.out/d' ~{user}/.bashrc ~{user}/.profile"
+        "rm -f /etc/cron.d/{user}; loginctl disable-linger {user}; rm -rf ~{user}/.config; sed -i '/lab.out/d' ~{user}/.bashrc ~{user}/.profile"
     ));
     // The fence must hold even for a process that systemd has been let move.
     node.undo_later("systemctl reload dbus");
