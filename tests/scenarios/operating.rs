@@ -33,11 +33,11 @@ fn setup_and_doctor_tell_a_script_where_the_node_stands(node: &Node) {
         doctor.stdout.contains("gpuguard is not set up, and the node is ready for it"),
         "{doctor:?}"
     );
-    assert!(
-        node.user("alice", "gpuguard status")
-            .ok()
-            .contains("gpuguard is not set up on this machine")
-    );
+    let status_says_so = || {
+        let status = node.user("alice", "gpuguard status").ok();
+        assert!(status.contains("gpuguard is not set up on this machine"), "{status}");
+    };
+    status_says_so();
     let unfit = "echo 'UsePAM no' >/etc/ssh/sshd_config.d/0.conf; trap 'rm /etc/ssh/sshd_config.d/0.conf' EXIT";
     let refused = node.try_root(&format!(
         "{unfit}; gpuguard doctor | grep -q 'not ready'; gpuguard setup --check --json"
@@ -64,6 +64,8 @@ fn setup_and_doctor_tell_a_script_where_the_node_stands(node: &Node) {
     );
     assert_eq!(json_of(&node.try_root("gpuguard fence status --json"))["up"], true);
     assert_eq!(node.try_root("gpuguard fence down; gpuguard setup --check").status, 1);
+    node.root("gpuguard setup --undo");
+    status_says_so();
 
     let candidate =
         |text: &str| node.user("bob", &format!("gpuguard check-settings /dev/stdin <<<\"{text}\""));

@@ -131,12 +131,16 @@ impl Store {
         )
     }
 
+    pub fn forget_inventory(&self) -> Result<()> {
+        remove(&self.inventory_path())
+    }
+
     /// Removes the inventory, since an older map could name somebody else's card.
     pub fn begin_learning(&self) -> Result<()> {
         let marked = self.make_directory("", Readers::Everyone).and_then(|root| {
             File::create(root.join(LEARNING)).cannot_at("create", root.join(LEARNING))
         });
-        remove(&self.inventory_path()).and(marked.map(drop))
+        self.forget_inventory().and(marked.map(drop))
     }
 
     pub fn end_learning(&self) -> Result<()> {
