@@ -73,6 +73,8 @@ stock_hook() {
 no_stock_hook() {
     qmgr -c 'set hook pbs_cgroups enabled=false'
     gpuguard pbs-hook | qmgr
+    # The server keeps a deleted hook until every node has dropped it.
+    await "[ ! -e $PBS_HOME/server_priv/hooks/gpuguard_farewell.HK ]"
     await_hooks
 }
 
