@@ -82,6 +82,8 @@ no_stock_hook() {
 await_hooks() {
     local hook
     await "cmp -s /usr/lib/gpuguard/pbs_hook.py $PBS_HOME/mom_priv/hooks/gpuguard.PY && ! grep -q enabled=false $PBS_HOME/mom_priv/hooks/gpuguard.HK"
+    # On another node, server_priv has only what the installation left there.
+    [ "$(hostname)" = gpu01 ] || return 0
     for hook in "$PBS_HOME"/server_priv/hooks/{gpuguard*,pbs_cgroups}.HK; do
         [ ! -e "$hook" ] || await "cmp -s $hook ${hook/server_priv/mom_priv}"
     done
