@@ -105,8 +105,11 @@ fn a_host_block_follows_its_job(node: &Node) {
     peer.record(&held);
     peer.record(&node.allocate("alice", slurm_job("-w gpu02 --gres=gpu:big:1 -J 'newer one'")));
     node.user("alice", "gpuguard ssh-config 'newer one'").refused("use the job's id");
+    // Her ssh from a job, in another scenario, may have met that node.
+    node.edit("/home/alice/.ssh/known_hosts", "rm -f $file");
     node.undo_later("rm -f /home/alice/.ssh/gpuguard_known_hosts");
-    assert!(from_laptop(probe).stderr.contains("gpu02 was unknown, so its host key is now kept"));
+    let first = from_laptop(probe);
+    assert!(first.stderr.contains("gpu02 was unknown, so its host key is now kept"), "{first:?}");
     for mode in [Mode::Pam, Mode::ForceCommand] {
         node.set_mode(mode);
         assert_eq!(from_laptop(probe).quiet(), format!("gpu02 {held}"), "{mode:?}");
