@@ -6,12 +6,9 @@ use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Error, Result, if_present};
-use gpuguard_core::filter::Filter;
-use gpuguard_core::ids::{DeviceNumber, Uid};
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Cgroup, DeviceNumber, Error, Exemptions, Filter, Result, Store, Uid, if_present,
+};
 use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use gpuguard_login::{Connection, Hints, Login, Placement, Refusal, Visitor, queue, selector};
 use gpuguard_root::root_owned::read_at_most;

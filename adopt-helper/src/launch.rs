@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 
 use adopt_helper::keys::{self, KeySources};
 use adopt_helper::sftp::{internal_sftp_arguments, is_sftp};
-use gpuguard_core::account::Account;
-use gpuguard_core::error::Error;
-use gpuguard_core::settings::Settings;
+use gpuguard_core::{Account, Error, Settings};
 use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
 use gpuguard_login::{Login, Placement, Refusal};
 use serde::{Deserialize, Serialize};

@@ -5,8 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use gpuguard_core::error::Result;
-use gpuguard_core::text::printable;
+use gpuguard_core::{Result, printable};
 use gpuguard_login::Refusal;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -1,7 +1,7 @@
 //! Job records, as the user and as root read them, and the requests that root hears.
 #![no_main]
 
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::JobRecord;
 use gpuguard_root::record::{Record, decode};
 use gpuguard_root::serve::Request;
 

@@ -1,7 +1,7 @@
 //! What administrators type: gpuguard.toml, unit names and PAM options.
 #![no_main]
 
-use gpuguard_core::settings::Settings;
+use gpuguard_core::Settings;
 use gpuguard_guard::units::Unit;
 use gpuguard_login::pam_options::Options;
 

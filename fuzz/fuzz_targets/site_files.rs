@@ -2,7 +2,7 @@
 #![no_main]
 
 use gpuguard_cli::files::{access, marked, pam, sshd, unit};
-use gpuguard_core::settings::Settings;
+use gpuguard_core::Settings;
 use gpuguard_slurm::keys::{Keys, StackLine};
 use gpuguard_slurm::options::Options;
 

@@ -1,8 +1,7 @@
 //! Host lists, MIG UUIDs, `slurmd -G`, squeue and `scontrol show job`.
 #![no_main]
 
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::Idx;
+use gpuguard_core::{Gpu, Idx, Inventory};
 use gpuguard_login::selector;
 use gpuguard_slurm::controller::JobReport;
 use gpuguard_slurm::{DIALECT, gres_report, hostlist, queue, variables};

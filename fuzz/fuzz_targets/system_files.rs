@@ -1,10 +1,8 @@
 //! What is read from /proc and /sys, and the environment block.
 #![no_main]
 
-use gpuguard_core::cgroup::Cgroup;
 use gpuguard_core::gpu::driver::NvidiaCard;
-use gpuguard_core::ids::DeviceNumber;
-use gpuguard_core::processes::Process;
+use gpuguard_core::{Cgroup, DeviceNumber, Process};
 use gpuguard_login::Connection;
 use gpuguard_login::environment::Environment;
 use gpuguard_slurm::extern_step::{ExternStep, only_bound_path};
@@ -17,5 +15,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = ExternStep::at(text.as_ref().into(), 1);
     let path = only_bound_path(&format!("0: 2 0 1 1 1 42 /true\n{text}"), &["42".into()].into());
     assert!(path.is_none_or(|path| path == *"/true"));
-    assert!(!gpuguard_core::text::printable(&text).contains(char::is_control));
+    assert!(!gpuguard_core::printable(&text).contains(char::is_control));
 });

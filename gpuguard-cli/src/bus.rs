@@ -5,9 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use gpuguard_cli::files::marked;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::findings::{Check, Findings, SET_UP};
-use gpuguard_host::system;
+use gpuguard_core::Settings;
+use gpuguard_host::{Check, Findings, SET_UP, system};
 
 pub const POLICY: &str = "/etc/dbus-1/system.d/gpuguard.conf";
 pub const PODMAN_SETTINGS: &str = "/etc/containers/containers.conf.d/gpuguard.conf";

@@ -4,10 +4,7 @@ use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::queue::{Phase, QueuedJob};
-use gpuguard_core::record::Named;
+use gpuguard_core::{Context, Error, Named, Phase, QueuedJob, Result, fail};
 use gpuguard_host::output;
 use gpuguard_login::queue;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

@@ -9,14 +9,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Account;
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::ids::Uid;
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Cgroup, Context, Error, JobRecord, Result, Settings, Store, Uid, fail,
+};
 use gpuguard_guard::events;
 use gpuguard_host::{installed, sys, system};
 use gpuguard_login::{Refusal, selector, variables_for};

@@ -7,11 +7,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Cgroup, Version};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Cgroup, Context, Exemptions, Result, Settings, Store, Version};
 use gpuguard_guard::fence;
 use gpuguard_guard::units::Unit;
 use gpuguard_host::{installed, output, system};

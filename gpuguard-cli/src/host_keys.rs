@@ -10,9 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Account;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
+use gpuguard_core::{Account, Context, Result, fail};
 use gpuguard_host::{command, output, system};
 use gpuguard_login::queue;
 

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::queue::QueuedJob;
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::{Error, JobRecord, QueuedJob, Result};
 use gpuguard_host::system;
 use gpuguard_login::{queue, selector};
 

@@ -8,8 +8,7 @@ use std::io::BufReader;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
+use gpuguard_core::{Context, Result, fail};
 use gpuguard_host::system;
 use serde_json::Value;
 

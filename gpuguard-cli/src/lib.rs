@@ -10,7 +10,7 @@ pub mod files {
 
 use std::sync::{LazyLock, OnceLock};
 
-use gpuguard_host::scheduler::Scheduler;
+use gpuguard_host::Scheduler;
 
 /// Of two that are equally present, the later counts.
 pub static SCHEDULERS: [&Scheduler; 2] = [&gpuguard_pbs::SCHEDULER, &gpuguard_slurm::SCHEDULER];

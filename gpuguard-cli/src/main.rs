@@ -27,7 +27,7 @@ mod use_job;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gpuguard_core::error::Result;
+use gpuguard_core::Result;
 use gpuguard_host::output;
 
 /// Keeps each ssh login to the GPUs of its owner's job.

@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::ids::comma_list;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Context, Result, Store, comma_list};
 use gpuguard_guard::events::{LOGIN, PAM};
 use gpuguard_host::{output, system};
 use serde::{Deserialize, Serialize};

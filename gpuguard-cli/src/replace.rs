@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use gpuguard_core::error::{Context, Result, if_present};
+use gpuguard_core::{Context, Result, if_present};
 
 /// Replaces the file at once, and keeps its owner and mode.
 pub fn replace_file(file: &Path, text: &str, mode_if_new: u32) -> Result<()> {

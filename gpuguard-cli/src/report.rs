@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuguard_core::error::Result;
-use gpuguard_core::ids::comma_list;
+use gpuguard_core::{Result, comma_list};
 use gpuguard_guard::events::{PAM, STRAY};
 use gpuguard_host::output;
 use serde::Serialize;

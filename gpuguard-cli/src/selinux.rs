@@ -5,9 +5,8 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_host::files::{Disk, Files};
-use gpuguard_host::{installed, output, system};
+use gpuguard_core::{Context, Result};
+use gpuguard_host::{Disk, Files, installed, output, system};
 use gpuguard_root::record::STORE;
 
 use crate::replace::replace_file;

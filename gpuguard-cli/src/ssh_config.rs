@@ -3,8 +3,7 @@
 use std::process::Command;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
+use gpuguard_core::{Result, fail};
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::{queue, selector};
 

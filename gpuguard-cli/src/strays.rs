@@ -4,18 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::error::Result;
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::{Device, Gpu, Inventory};
-use gpuguard_core::ids::{DeviceNumber, Idx, JobId};
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Device, DeviceNumber, Exemptions, Filter, Gpu, Idx, Inventory, JobId, JobRecord, Process,
+    Result, Settings, Store,
+};
 use gpuguard_guard::events;
-use gpuguard_host::scheduler::RunningJob;
-use gpuguard_host::{output, system};
+use gpuguard_host::{RunningJob, output, system};
 use serde::Serialize;
 
 use crate::fence;

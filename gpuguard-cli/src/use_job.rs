@@ -1,10 +1,7 @@
 //! `gpuguard use`: saves a choice of job for later logins to this node.
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::record::Named;
-use gpuguard_core::settings::{NoJobPolicy, Settings};
-use gpuguard_core::store::{SavedChoice, Store};
+use gpuguard_core::{Error, Named, NoJobPolicy, Result, SavedChoice, Settings, Store};
 use gpuguard_host::{output, system};
 use gpuguard_login::{Refusal, selector};
 

@@ -2,11 +2,8 @@
 
 use std::sync::Mutex;
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::gpu::variables::MASKS;
-use gpuguard_core::logging;
+use gpuguard_core::{Account, Context, Dialect, Error, Exemptions, Result, logging};
 use gpuguard_login::pam_options::Options;
 use gpuguard_login::{ADMITTED, Choice, Connection, Hints, Login, Refusal, Visitor, Why};
 use gpuguard_root::serve::{Request, Root, send};
@@ -108,7 +105,7 @@ mod tests {
     use std::io::Read;
     use std::os::unix::net::UnixStream;
 
-    use gpuguard_core::ids::Uid;
+    use gpuguard_core::Uid;
 
     use super::*;
 

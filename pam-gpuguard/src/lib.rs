@@ -9,5 +9,4 @@ mod as_root;
 mod as_user;
 mod verdict;
 
-static DIALECTS: [&gpuguard_core::dialect::Dialect; 2] =
-    [&gpuguard_pbs::DIALECT, &gpuguard_slurm::DIALECT];
+static DIALECTS: [&gpuguard_core::Dialect; 2] = [&gpuguard_pbs::DIALECT, &gpuguard_slurm::DIALECT];

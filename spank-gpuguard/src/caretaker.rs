@@ -6,15 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gpuguard_core::cgroup::{Tree, own_devices_cgroups};
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::record::Supervisor;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
-use gpuguard_core::{fail, processes};
+use gpuguard_core::{
+    Error, Inventory, Result, Settings, Store, Supervisor, Tree, fail, own_devices_cgroups,
+    processes,
+};
 use gpuguard_guard::{ending, fence};
-use gpuguard_host::retry::Retry;
+use gpuguard_host::Retry;
 use gpuguard_slurm::extern_step::{self, ExternStep};
 use gpuguard_slurm::installation::Installation;
 use gpuguard_slurm::options::Options;

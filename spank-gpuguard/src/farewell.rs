@@ -4,10 +4,7 @@
 use std::sync::Once;
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Cgroup, JobId, JobRecord, Store, Uid};
 use gpuguard_guard::notices::{self, End};
 use gpuguard_guard::terminals::Terminal;
 use gpuguard_slurm::end_listener::{EndListener, Told};

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gpuguard_core::store::Store;
+use gpuguard_core::Store;
 
 pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 

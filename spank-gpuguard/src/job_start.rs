@@ -8,9 +8,7 @@ use std::error::Error;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::store::Store;
+use gpuguard_core::{Cgroup, JobId, Store, Uid};
 use gpuguard_slurm::extern_step::ExternStep;
 
 use crate::harmless::{Outcome, harmless};

@@ -17,8 +17,7 @@ mod watcher;
 
 use std::error::Error;
 
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::store::Store;
+use gpuguard_core::{JobId, Store, Uid};
 use gpuguard_slurm::recording::StepClaims;
 use gpuguard_slurm::{extern_step, variables};
 use log::Level;

@@ -1,11 +1,6 @@
 //! Keeps a job's record in step with Slurm's hooks. `gpuguard_slurm::recording` does the deciding.
 
-use gpuguard_core::cgroup::{Cgroup, Version};
-use gpuguard_core::error::Result;
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::processes;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Cgroup, Inventory, JobId, Result, Store, Uid, Version, processes};
 use gpuguard_slurm::DIALECT;
 use gpuguard_slurm::controller::JobReport;
 use gpuguard_slurm::end_listener::EndListener;

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use gpuguard_core::store::Store;
+use gpuguard_core::Store;
 use gpuguard_core::sys::thread;
 use gpuguard_slurm::options::Options;
 

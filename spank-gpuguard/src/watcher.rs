@@ -4,10 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use gpuguard_core::ids::JobId;
-use gpuguard_core::record::{JobRecord, now_ms};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{JobId, JobRecord, Settings, Store, now_ms};
 use gpuguard_guard::notices;
 use gpuguard_guard::terminals::Terminal;
 use gpuguard_slurm::{DIALECT, controller};

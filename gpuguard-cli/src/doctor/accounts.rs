@@ -1,11 +1,9 @@
 //! The exempt accounts: a name that is wrong exempts nobody, and shows only at a bad moment.
 
-use gpuguard_core::account::Account;
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::settings::{PATH, Settings};
+use gpuguard_core::settings::PATH;
 use gpuguard_core::sys::passwd;
-use gpuguard_host::findings::{Check, Findings};
-use gpuguard_host::system;
+use gpuguard_core::{Account, Settings, Version};
+use gpuguard_host::{Check, Findings, system};
 
 pub fn examine(report: &mut Findings, settings: &Settings) {
     let respell = format!("write it in {PATH} as getent does, and run gpuguard setup --apply");

@@ -2,13 +2,8 @@
 
 use gpuguard_cli::files::pam;
 use gpuguard_cli::files::sshd as sshd_files;
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::error::Result;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
-use gpuguard_host::files::Disk;
-use gpuguard_host::findings::{Check, Findings, SET_UP};
-use gpuguard_host::{installed, system};
+use gpuguard_core::{Account, Exemptions, Result, Settings, Store};
+use gpuguard_host::{Check, Disk, Findings, SET_UP, installed, system};
 use gpuguard_login::selector;
 
 use super::pam::{examine_account_order, examine_module, examine_session_order};

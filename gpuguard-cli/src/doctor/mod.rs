@@ -8,11 +8,8 @@ mod prove;
 use std::process::ExitCode;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::Result;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::findings::{Check, Finding, Findings, Level, SET_UP};
-use gpuguard_host::{output, system};
+use gpuguard_core::{Result, Settings, Version};
+use gpuguard_host::{Check, Finding, Findings, Level, SET_UP, output, system};
 use serde::Serialize;
 
 use crate::mode::Mode;

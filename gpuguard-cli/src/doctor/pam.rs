@@ -2,10 +2,8 @@
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::pam::{self, Located};
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::findings::{Check, Findings, SET_UP};
-use gpuguard_host::installed;
+use gpuguard_core::{Settings, Version};
+use gpuguard_host::{Check, Findings, SET_UP, installed};
 use gpuguard_login::pam_options::Options;
 
 pub fn examine_module(

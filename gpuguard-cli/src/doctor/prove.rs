@@ -4,16 +4,11 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Account;
-use gpuguard_core::cgroup::{Tree, devices_root};
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::{Device, Gpu};
-use gpuguard_core::ids::{JobId, Uid, comma_list};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
-use gpuguard_host::findings::{Check, Findings};
-use gpuguard_host::{installed, output, system};
+use gpuguard_core::{
+    Account, Context, Device, Error, Filter, Gpu, JobId, Result, Settings, Store, Tree, Uid,
+    comma_list, devices_root,
+};
+use gpuguard_host::{Check, Findings, installed, output, system};
 use gpuguard_login::Refusal;
 use gpuguard_root::job::{CheckedJob, Failure};
 use serde::Serialize;

@@ -5,9 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::settings::{NoJobPolicy, Settings};
+use gpuguard_core::{NoJobPolicy, Result, Settings, fail};
 
 use super::pam::{Located, MODULE, Rule};
 use crate::SCHEDULER;

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::settings::Settings;
-use gpuguard_host::files::{Files, Part, follow};
+use gpuguard_core::{Error, Result, Settings};
+use gpuguard_host::Files;
+use gpuguard_host::files::{Part, follow};
 
 use crate::SCHEDULER;
 

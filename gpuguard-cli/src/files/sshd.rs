@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::error::Result;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::files::{Files, Part, follow, matches};
+use gpuguard_core::{Account, Exemptions, Result, Settings};
+use gpuguard_host::Files;
+use gpuguard_host::files::{Part, follow, matches};
 
 pub const MAIN: &str = "/etc/ssh/sshd_config";
 pub const CLIENT_MAIN: &str = "/etc/ssh/ssh_config";

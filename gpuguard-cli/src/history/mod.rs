@@ -4,10 +4,7 @@ mod runs;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuguard_core::account::Account;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::ids::{Uid, comma_list};
-use gpuguard_core::store::Store;
+use gpuguard_core::{Account, Context, Result, Store, Uid, comma_list};
 use gpuguard_guard::events::{ENTER, JOB_END, JOB_START, LOGIN, PAM};
 use gpuguard_host::{output, sys, system};
 

@@ -1,9 +1,6 @@
 //! A job's end, which may be heard of twice, late or not at all.
 
-use gpuguard_core::cgroup::{Tree, Version};
-use gpuguard_core::error::Result;
-use gpuguard_core::record::now_ms;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Result, Store, Tree, Version, now_ms};
 use gpuguard_guard::ending;
 use gpuguard_guard::notices::{self, End};
 use gpuguard_pbs::claim::Claim;

@@ -6,9 +6,7 @@ mod tend;
 
 use std::path::PathBuf;
 
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::store::Store;
+use gpuguard_core::{Result, Store, fail};
 use gpuguard_host::{installed, output, system};
 use gpuguard_pbs::claim::Claim;
 use gpuguard_pbs::event::{Event, Kind};

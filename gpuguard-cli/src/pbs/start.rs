@@ -3,17 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gpuguard_core::account::Account;
-use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
-use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::variables::{MASKS, masks};
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::comma_list;
-use gpuguard_core::record::{Cgroups, JobRecord, now_ms};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Cgroup, Cgroups, Context, Filter, Gpu, Inventory, JobRecord, Result, Settings, Store,
+    Tree, Version, comma_list, fail, now_ms,
+};
 use gpuguard_guard::notices::End;
 use gpuguard_host::output;
 use gpuguard_pbs::claim::Claim;

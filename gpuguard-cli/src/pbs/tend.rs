@@ -4,16 +4,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::Duration;
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::cgroup::{Cgroup, Tree, Version, devices_root};
-use gpuguard_core::error::Result;
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::ids::Uid;
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::{JobRecord, now_ms};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Cgroup, Exemptions, Filter, Inventory, JobRecord, Process, Result, Settings, Store,
+    Tree, Uid, Version, devices_root, now_ms,
+};
 use gpuguard_guard::terminals::Terminal;
 use gpuguard_guard::{fence, notices, v2};
 use gpuguard_host::{command, installed, system};

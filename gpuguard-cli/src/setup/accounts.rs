@@ -1,8 +1,8 @@
 //! Who stays exempt, and who is about to be refused without expecting it.
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::settings::{NoJobPolicy, PATH, Settings};
+use gpuguard_core::settings::PATH;
 use gpuguard_core::sys::passwd;
+use gpuguard_core::{Account, Exemptions, NoJobPolicy, Settings};
 use gpuguard_host::system;
 
 use crate::sshd::Sshd;

@@ -3,9 +3,7 @@
 use std::path::Path;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::text;
+use gpuguard_core::{Context, Result, Settings, text};
 use gpuguard_guard::units::Unit;
 use gpuguard_host::output;
 use gpuguard_root::root_owned::{MAX_SETTINGS_BYTES, read_at_most};

@@ -3,9 +3,7 @@
 use std::path::Path;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::settings::Settings;
+use gpuguard_core::{Result, Settings, fail};
 
 pub const LOGIND: &str = "[Login]\nRemoveIPC=no\n";
 pub const PAM_FENCE: &str = "session optional pam_gpuguard.so fence\n";

@@ -12,11 +12,8 @@ use std::process::ExitCode;
 
 use clap::builder::PossibleValuesParser;
 use gpuguard_cli::{NAMED_SCHEDULER, SCHEDULER, SCHEDULERS};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
-use gpuguard_host::files::Disk;
-use gpuguard_host::findings::Check;
-use gpuguard_host::{output, system};
+use gpuguard_core::{Context, Result, fail};
+use gpuguard_host::{Check, Disk, output, system};
 use serde::Serialize;
 
 use crate::doctor;

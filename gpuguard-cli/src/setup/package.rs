@@ -4,11 +4,9 @@ use std::path::{Path, PathBuf};
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::{marked, pam};
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::store::Store;
-use gpuguard_host::files::{Disk, Edited, Files};
-use gpuguard_host::{installed, output, system};
+use gpuguard_core::{Result, Store, fail};
+use gpuguard_host::files::Edited;
+use gpuguard_host::{Disk, Files, installed, output, system};
 
 use super::plan::SHARED_CONNECTIONS;
 use super::state::{Changes, Reader, State};

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_host::files::{Disk, Files};
-use gpuguard_host::{installed, output, system};
+use gpuguard_core::{Context, Result};
+use gpuguard_host::{Disk, Files, installed, output, system};
 use serde::{Deserialize, Serialize};
 
 use crate::replace::replace_file;

@@ -5,10 +5,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use gpuguard_cli::files::marked;
-use gpuguard_core::error::{Context, Error, Result, if_present};
-use gpuguard_core::fail;
-use gpuguard_host::files::{Disk, Edited, Files};
-use gpuguard_host::installed;
+use gpuguard_core::{Context, Error, Result, fail, if_present};
+use gpuguard_host::files::Edited;
+use gpuguard_host::{Disk, Files, installed};
 use serde::{Deserialize, Serialize};
 
 use super::state::{Reader, State};

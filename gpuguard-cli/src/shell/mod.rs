@@ -11,15 +11,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::Account;
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::gpu::Device;
 use gpuguard_core::gpu::variables::MASKS;
-use gpuguard_core::record::{JobRecord, Named};
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Cgroup, Context, Device, Error, JobRecord, Named, Result, Settings, Store, fail,
+};
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::environment::Environment;
 use gpuguard_login::{selector, variables_for};

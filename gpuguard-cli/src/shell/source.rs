@@ -6,8 +6,7 @@
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::{JobRecord, Process};
 use gpuguard_login::environment::Environment;
 
 const SHELLS: [&str; 9] = ["bash", "sh", "dash", "zsh", "tcsh", "csh", "ksh", "ksh93", "fish"];
@@ -54,7 +53,7 @@ fn is_shell(process: &Process) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use gpuguard_core::ids::Uid;
+    use gpuguard_core::Uid;
 
     use super::*;
 

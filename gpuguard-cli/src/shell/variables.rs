@@ -1,6 +1,6 @@
 //! Which of a job's variables a shell gets, and which stay the caller's.
 
-use gpuguard_core::dialect::Dialect;
+use gpuguard_core::Dialect;
 use gpuguard_login::environment::Environment;
 
 /// A launcher sets these for one task. With them, a new program would wait for that task's peers.

@@ -4,11 +4,9 @@ use std::path::{Path, PathBuf};
 
 use gpuguard_cli::files::sshd::{self as files, Directives};
 use gpuguard_cli::files::unit;
-use gpuguard_core::error::Result;
-use gpuguard_host::files::Files;
-use gpuguard_host::system;
-
+use gpuguard_core::Result;
 use gpuguard_host::installed::HELPER;
+use gpuguard_host::{Files, system};
 
 /// sshd's command line in its unit, whose options count for more than its files.
 pub struct Launch(pub(super) Vec<String>);

@@ -7,8 +7,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use gpuguard_cli::files::sshd::Directives;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::settings::Settings;
+use gpuguard_core::{Context, Error, Result, Settings};
 use gpuguard_host::system;
 use serde_json::json;
 

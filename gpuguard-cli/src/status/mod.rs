@@ -7,17 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::Result;
 use gpuguard_core::gpu::variables::{mask_name, ordinal};
-use gpuguard_core::gpu::{Device, Gpu, Inventory};
-use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
-use gpuguard_core::processes::Process;
-use gpuguard_core::queue::{Phase, QueuedJob};
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::{SavedChoice, Store};
+use gpuguard_core::{
+    Account, Cgroup, Device, Exemptions, Gpu, Idx, IdxSet, Inventory, JobId, JobRecord, Phase,
+    Process, QueuedJob, Result, SavedChoice, Settings, Store, Uid, comma_list,
+};
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::servers;
 use serde::Serialize;

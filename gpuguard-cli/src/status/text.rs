@@ -1,6 +1,6 @@
 //! The status as people read it.
 
-use gpuguard_core::ids::comma_list;
+use gpuguard_core::comma_list;
 
 use super::{Job, Login, Pending, Report, ShownGpu, Step};
 use gpuguard_host::output::{print_table, say};

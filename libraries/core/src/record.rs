@@ -1,14 +1,14 @@
 //! The job record: all that a login needs to know about one job on this node.
 //!
 //! Jobs outlive upgrades. A later release may add fields that have defaults; any other change
-//! takes a new [`FORMAT`] and a migration. docs/architecture.md describes the fields.
+//! takes a new format number and a migration. docs/architecture.md describes the fields.
 //! Root reads a few of them through a type of its own, in `gpuguard_root::record`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::time::Duration;
 
-pub use gpuguard_root::record::{Cgroups, FORMAT};
+pub use gpuguard_root::record::Cgroups;
 pub use gpuguard_root::supervisor::Supervisor;
 use serde::{Deserialize, Serialize};
 

@@ -2,11 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use gpuguard_core::cgroup::{Cgroup, Tree, own_devices_cgroups};
-use gpuguard_core::error::Result;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::store::{OwnersRecords, Store};
+use gpuguard_core::store::OwnersRecords;
+use gpuguard_core::{Cgroup, JobId, JobRecord, Result, Store, Tree, Uid, own_devices_cgroups};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{events, v2};

@@ -1,9 +1,6 @@
 //! The events that root writes to the journal. docs/operating.md lists their fields.
 
-use gpuguard_core::gpu::Gpu;
-use gpuguard_core::ids::{JobId, Uid, comma_list};
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::text::printable;
+use gpuguard_core::{Gpu, JobId, JobRecord, Uid, comma_list, printable};
 
 pub const JOB_START: &str = "job-start";
 pub const JOB_END: &str = "job-end";

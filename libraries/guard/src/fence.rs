@@ -7,13 +7,10 @@
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Cgroup, Tree, Version, devices_root};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::processes::Process;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Cgroup, Context, Exemptions, Filter, Inventory, Process, Result, Store, Tree, Version,
+    devices_root,
+};
 use gpuguard_host::command;
 use gpuguard_root::outside::{FENCE_PIN, release};
 

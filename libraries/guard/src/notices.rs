@@ -3,13 +3,8 @@
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use gpuguard_core::account::{Account, Exemptions};
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::{JobRecord, Named};
-use gpuguard_core::settings::Settings;
 use gpuguard_core::sys::thread;
-use gpuguard_core::text::span;
+use gpuguard_core::{Account, Dialect, Exemptions, JobRecord, Named, Process, Settings, span};
 
 use crate::terminals::{Terminal, tell};
 

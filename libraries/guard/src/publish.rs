@@ -1,15 +1,9 @@
 //! A job's start: its filter goes up, and then its record appears, so that no login gets in ahead.
 
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::comma_list;
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Cgroup, Dialect, Error, Exemptions, Filter, Gpu, Inventory, JobRecord, Result, Settings, Store,
+    Tree, Version, comma_list,
+};
 
 use crate::{ending, events, v1, v2};
 
@@ -95,8 +89,7 @@ fn carry_over(earlier: JobRecord, job: &mut JobRecord, dialect: &Dialect) {
 #[cfg(test)]
 mod tests {
     use gpuguard_core::fixtures::{DIALECT, job};
-    use gpuguard_core::ids::Idx;
-    use gpuguard_core::record::Step;
+    use gpuguard_core::{Idx, Step};
 
     use super::*;
 

@@ -9,10 +9,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
-use gpuguard_core::ids::Uid;
-use gpuguard_core::record::{JobRecord, now_ms};
-use gpuguard_core::store::Store;
-use gpuguard_core::text::printable;
+use gpuguard_core::{JobRecord, Store, Uid, now_ms, printable};
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
 use crate::ending;

@@ -1,8 +1,6 @@
 //! The systemd units that the fence covers.
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
+use gpuguard_core::{Dialect, Result, fail};
 
 /// Where users' code runs on Debian and on RHEL. A unit that a node lacks costs nothing.
 const BUILT_IN: [&str; 10] = [

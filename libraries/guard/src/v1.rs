@@ -8,11 +8,8 @@ use std::io::{ErrorKind, Write as _};
 use cgroups_rs::devices::DevicePermissions::{Read, Write};
 use cgroups_rs::devices::{DeviceType, DevicesController};
 
-use gpuguard_core::cgroup::{Cgroup, Tree};
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::filter::{Filter, Range};
 use gpuguard_core::gpu::driver::Drivers;
-use gpuguard_core::ids::DeviceNumber;
+use gpuguard_core::{Cgroup, Context, DeviceNumber, Filter, Range, Result, Tree};
 
 const ANY_MINOR: i64 = -1;
 
@@ -92,8 +89,8 @@ mod tests {
     use std::path::Path;
 
     use super::*;
+    use gpuguard_core::Inventory;
     use gpuguard_core::fixtures::{device, nvidia, put};
-    use gpuguard_core::gpu::Inventory;
 
     const CAPS_MAJOR: u32 = 240;
 

@@ -5,10 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::filter::Filter;
+use gpuguard_core::{Cgroup, Context, Error, Exemptions, Filter, Result};
 
 use crate::{bpf, program};
 

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
+use gpuguard_core::{Context, Result, fail};
 
 const MAX_OUTPUT_BYTES: usize = 16 << 20;
 

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::error::{Context, Result, if_present};
-use gpuguard_core::{fail, text};
+use gpuguard_core::{Context, Result, fail, if_present, text};
 
 const MAX_INCLUDE_DEPTH: usize = 16;
 

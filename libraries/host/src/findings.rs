@@ -1,6 +1,6 @@
 //! What doctor finds. docs/troubleshooting.md lists the checks.
 
-use gpuguard_core::error::Result;
+use gpuguard_core::Result;
 use serde::Serialize;
 
 use crate::output;

@@ -3,7 +3,7 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::error::{Context, Result};
+use gpuguard_core::{Context, Result};
 
 pub const HELPER: &str = "gpuguard-adopt";
 /// What outlasts a reboot. Login nodes have it too.

@@ -3,8 +3,7 @@
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::text::printable;
+use gpuguard_core::{Context, Result, printable};
 
 static IS_KEPT_FOR_JSON: AtomicBool = AtomicBool::new(false);
 

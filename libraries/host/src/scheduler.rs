@@ -4,13 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Result;
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::queue::QueuedJob;
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::{Cgroup, Dialect, Gpu, Inventory, JobId, JobRecord, QueuedJob, Result, Uid};
 
 use crate::files::Files;
 use crate::findings::Findings;

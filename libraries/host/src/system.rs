@@ -4,11 +4,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
-use gpuguard_core::account::Account;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::fail;
-use gpuguard_core::ids::Uid;
 use gpuguard_core::sys::passwd;
+use gpuguard_core::{Account, Context, Result, Uid, fail};
 
 use crate::command;
 

@@ -4,14 +4,10 @@ use std::cell::OnceCell;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::time::{Duration, Instant};
 
-use gpuguard_core::account::Account;
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::filter::Filter;
-use gpuguard_core::ids::JobId;
-use gpuguard_core::record::{JobRecord, now_ms};
-use gpuguard_core::settings::{NoJobPolicy, Settings};
-use gpuguard_core::store::Store;
+use gpuguard_core::{
+    Account, Context, Dialect, Filter, JobId, JobRecord, NoJobPolicy, Result, Settings, Store,
+    now_ms,
+};
 use gpuguard_root::job::{Failure, Inside};
 use gpuguard_root::serve::{Reply, Request, Root, send};
 

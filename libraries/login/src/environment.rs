@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use gpuguard_core::dialect::Dialect;
+use gpuguard_core::Dialect;
 use gpuguard_core::gpu::variables::MASKS;
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,6 @@
 //! The one line that an interactive login gets where its user has several jobs.
 
-use gpuguard_core::store::Store;
-use gpuguard_core::text::printable;
+use gpuguard_core::{Store, printable};
 
 use crate::{Login, Placement, Why, selector, servers};
 

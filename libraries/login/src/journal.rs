@@ -3,9 +3,7 @@
 use std::ffi::OsString;
 use std::net::IpAddr;
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::gpu::Gpu;
-use gpuguard_core::ids::{JobId, comma_list};
+use gpuguard_core::{Dialect, Gpu, JobId, comma_list};
 
 use crate::{Choice, Placement, Refusal, Why};
 

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use gpuguard_core::dialect::Dialect;
 use gpuguard_core::gpu::variables::{masks, masks_within, ordinal};
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::{JobId, comma_list};
-use gpuguard_core::record::{JobRecord, Named, now_ms};
-use gpuguard_core::settings::GpuIds;
-use gpuguard_core::text::span;
+use gpuguard_core::{
+    Dialect, Gpu, GpuIds, Inventory, JobId, JobRecord, Named, comma_list, now_ms, span,
+};
 use gpuguard_root::job::Inside;
 
 use crate::{Choice, Why};
@@ -108,8 +105,7 @@ fn numbered(gpus: &[Gpu], reachable: &[Gpu]) -> String {
 #[cfg(test)]
 mod tests {
     use gpuguard_core::fixtures::{DIALECT, job};
-    use gpuguard_core::ids::Idx;
-    use gpuguard_core::record::Step;
+    use gpuguard_core::{Idx, Step};
 
     use super::*;
 

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::ids::Uid;
-use gpuguard_core::queue::QueuedJob;
+use gpuguard_core::{Dialect, QueuedJob, Result, Uid, fail};
 
 use crate::{Refusal, selector};
 
@@ -44,8 +40,8 @@ pub fn explained(refusal: Refusal, user: Uid, dialect: &Dialect) -> Refusal {
 
 #[cfg(test)]
 mod tests {
+    use gpuguard_core::Phase::*;
     use gpuguard_core::fixtures::{DIALECT, queued};
-    use gpuguard_core::queue::Phase::*;
 
     use super::*;
 

@@ -1,9 +1,6 @@
 //! Why a login is turned away: one sentence for the user, and the cause for the log.
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Error;
-use gpuguard_core::ids::JobId;
-use gpuguard_core::text::printable;
+use gpuguard_core::{Dialect, Error, JobId, printable};
 use gpuguard_root::job::Failure::{self, *};
 
 #[derive(Debug, Clone, PartialEq)]

@@ -1,8 +1,7 @@
 //! What a user types to name a job: an id, a member of an array or of a heterogeneous job, or a
 //! name, perhaps with `.STEP`.
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::record::{JobRecord, Named};
+use gpuguard_core::{Dialect, JobRecord, Named};
 
 use crate::Refusal;
 
@@ -93,8 +92,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use gpuguard_core::Step;
     use gpuguard_core::fixtures::{DIALECT, job};
-    use gpuguard_core::record::Step;
 
     fn jobs() -> Vec<JobRecord> {
         let named = |id, member: &str, name: &str| JobRecord {

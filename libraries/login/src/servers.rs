@@ -2,10 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::{Dialect, JobId, JobRecord, Process, Uid};
 
 /// One clause for each of `owner`'s servers that lives in another job than `current`. A kind of
 /// which `current` has its own is left out: that user keeps one for each job.

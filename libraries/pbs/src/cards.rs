@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use gpuguard_core::gpu::driver::{DRM_MAJOR, Drivers, NVIDIA_MAJOR};
-use gpuguard_core::gpu::{Device, Gpu, Inventory, Vendor};
-use gpuguard_core::ids::{DeviceNumber, Idx, IdxSet};
+use gpuguard_core::{Device, DeviceNumber, Gpu, Idx, IdxSet, Inventory, Vendor};
 
 const FIRST_RENDER_MINOR: u32 = 128;
 
@@ -64,7 +63,7 @@ pub fn pick(free: impl Iterator<Item = (Idx, Option<u32>)>, count: usize) -> Opt
 
 #[cfg(test)]
 mod tests {
-    use gpuguard_core::ids::comma_list;
+    use gpuguard_core::comma_list;
 
     use super::*;
 

@@ -10,10 +10,8 @@
 //! ```
 //! On cgroup v1 that is in the freezer's hierarchy, and the devices' has the first level too.
 
-use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::ids::{Idx, IdxSet, JobId, Uid, comma_list};
-use gpuguard_core::record::Supervisor;
-use gpuguard_host::scheduler::RunningJob;
+use gpuguard_core::{Cgroup, Idx, IdxSet, JobId, Supervisor, Tree, Uid, Version, comma_list};
+use gpuguard_host::RunningJob;
 use gpuguard_root::pbs::Run;
 
 use crate::cards;

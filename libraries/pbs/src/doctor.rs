@@ -2,13 +2,8 @@
 
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::Result;
-use gpuguard_core::ids::{JobId, comma_list};
-use gpuguard_core::record::now_ms;
-use gpuguard_core::store::Store;
-use gpuguard_host::findings::{Check, Findings, SET_UP};
-use gpuguard_host::{installed, system};
+use gpuguard_core::{JobId, Result, Store, Version, comma_list, now_ms};
+use gpuguard_host::{Check, Findings, SET_UP, installed, system};
 
 use crate::claim::Claim;
 use crate::hooks::{EVENTS, Hook, OURS};

@@ -4,9 +4,7 @@
 //! line may be forged, and PBS's own reader takes the last. But a user can only add lines, and never
 //! remove the true one: a field that has a single line is true.
 
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::ids::JobId;
+use gpuguard_core::{Context, Error, JobId, Result, fail};
 
 use crate::installation::short;
 

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::processes::Process;
-use gpuguard_host::scheduler::Presence;
-use gpuguard_host::system;
+use gpuguard_core::{Error, JobId, Process, Result, Uid};
+use gpuguard_host::{Presence, system};
 
 /// Setup writes it. A hook is the whole cluster's, and does nothing on a node without this file.
 pub const ENABLED: &str = "/etc/gpuguard/pbs-enabled";

@@ -11,9 +11,8 @@ pub mod queue;
 mod setup;
 pub mod stock_hook;
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::fail;
-use gpuguard_host::scheduler::Scheduler;
+use gpuguard_core::{Dialect, fail};
+use gpuguard_host::Scheduler;
 
 pub static DIALECT: Dialect = Dialect {
     name: "PBS",
@@ -59,7 +58,7 @@ pub static SCHEDULER: Scheduler = Scheduler {
     needs_offline: |_| Ok(setup::needs_offline()),
     select_hook: || Ok(()),
     start_recording: |_| setup::start_recording(),
-    restore: || gpuguard_core::store::Store::of_this_node().forget_inventory(),
+    restore: || gpuguard_core::Store::of_this_node().forget_inventory(),
 };
 
 fn describes_a_job(name: &str) -> bool {

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::queue::{Phase, QueuedJob};
+use gpuguard_core::{Error, JobId, Phase, QueuedJob, Result, Uid};
 use gpuguard_host::{command, system};
 
 use crate::event::seconds;

@@ -1,10 +1,7 @@
 //! Setup's part for PBS. It changes nothing of PBS's, and restarts nothing.
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_host::files::Files;
-use gpuguard_host::findings::Findings;
-use gpuguard_host::scheduler::Needs;
-use gpuguard_host::{installed, system};
+use gpuguard_core::{Context, Result};
+use gpuguard_host::{Files, Findings, Needs, installed, system};
 
 use crate::doctor;
 use crate::installation::{ENABLED, Installation};

@@ -3,11 +3,8 @@
 
 use std::path::PathBuf;
 
-use gpuguard_core::cgroup::Cgroup;
-use gpuguard_core::error::{Context, Result};
 use gpuguard_core::gpu::driver::{Drivers, NVIDIA_LAST_GPU_MINOR, NVIDIA_MAJOR};
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::{DeviceNumber, JobId};
+use gpuguard_core::{Cgroup, Context, DeviceNumber, Gpu, Inventory, JobId, Result};
 use gpuguard_host::system;
 use serde_json::Value;
 

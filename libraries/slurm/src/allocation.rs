@@ -1,8 +1,6 @@
 //! Which GPUs a job holds on this node, from sources that its owner cannot write.
 
-use gpuguard_core::error::Result;
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::IdxSet;
+use gpuguard_core::{Gpu, IdxSet, Inventory, Result};
 
 use crate::controller::Verdict;
 
@@ -81,9 +79,8 @@ impl Allocation {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use gpuguard_core::error::Error;
     use gpuguard_core::fixtures::nvidia;
-    use gpuguard_core::ids::Idx;
+    use gpuguard_core::{Error, Idx};
 
     fn node(types: [&str; 3]) -> Inventory {
         let gpus = types

@@ -6,11 +6,7 @@
 
 use std::time::Duration;
 
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::ids::{Idx, IdxSet, JobId};
-use gpuguard_core::record::{UNLIMITED_MS, now_ms};
+use gpuguard_core::{Idx, IdxSet, Inventory, JobId, Result, UNLIMITED_MS, fail, now_ms};
 use gpuguard_host::command;
 
 use crate::hostlist;

@@ -8,10 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::cgroup::{Cgroup, Tree, Version};
-use gpuguard_core::error::{Context, Error, Result};
 use gpuguard_core::gpu::driver::Drivers;
-use gpuguard_core::gpu::{Device, Inventory};
+use gpuguard_core::{Cgroup, Context, Device, Error, Inventory, Result, Tree, Version};
 use gpuguard_host::{command, sys};
 
 use crate::gres_report;

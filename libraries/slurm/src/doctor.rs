@@ -2,15 +2,9 @@
 
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::Result;
-use gpuguard_core::filter::Filter;
-use gpuguard_core::gpu::Device;
 use gpuguard_core::gpu::driver::NVIDIA_MAJOR;
-use gpuguard_core::store::Store;
-use gpuguard_host::files::Disk;
-use gpuguard_host::findings::{Check, Findings, Level, SET_UP};
-use gpuguard_host::system;
+use gpuguard_core::{Device, Filter, Result, Store, Version};
+use gpuguard_host::{Check, Disk, Findings, Level, SET_UP, system};
 
 use crate::keys::{Keys, constrains_devices, with_includes};
 use crate::site::{Site, release_of};

@@ -11,9 +11,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::record::JobRecord;
 use gpuguard_core::sys::thread;
+use gpuguard_core::{Context, Error, JobRecord, Result};
 use gpuguard_root::sys::{peer_of, send};
 
 use crate::extern_step;

@@ -5,12 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuguard_core::cgroup::{Cgroup, Tree, Version, own_devices_cgroups};
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::processes::Process;
-use gpuguard_core::record::{Cgroups, JobRecord, Supervisor};
+use gpuguard_core::{
+    Cgroup, Cgroups, Context, Error, JobId, JobRecord, Process, Result, Supervisor, Tree, Uid,
+    Version, fail, own_devices_cgroups,
+};
 use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::Address;
 

@@ -5,10 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::gpu::{Device, Gpu, Inventory, Vendor};
-use gpuguard_core::ids::Idx;
+use gpuguard_core::{Device, Error, Gpu, Idx, Inventory, Result, Vendor, fail};
 
 use crate::hostlist;
 

@@ -1,8 +1,6 @@
 //! Slurm's compact lists: `0-2,5` for indices, and `/dev/nvidia[0-2,5]` for names.
 
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::ids::{Idx, IdxSet};
+use gpuguard_core::{Idx, IdxSet, Result, fail};
 
 /// Slurm's own limit on one range.
 const MAX_ITEMS: usize = 65_536;
@@ -73,7 +71,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use gpuguard_core::ids::comma_list;
+    use gpuguard_core::comma_list;
 
     #[test]
     fn order_padding_and_several_brackets_are_kept() {

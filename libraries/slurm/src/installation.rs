@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::store::files::{self, Readers};
+use gpuguard_core::store::files;
+use gpuguard_core::store::files::Readers;
+use gpuguard_core::{Context, Result};
+use gpuguard_host::Presence;
 use gpuguard_host::installed::STATE;
-use gpuguard_host::scheduler::Presence;
 use gpuguard_root::root_owned::{ROOT, RootOwned, Rules};
 use serde::{Deserialize, Serialize};
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use gpuguard_core::error::Result;
-use gpuguard_host::files::{Disk, Part, follow};
+use gpuguard_core::Result;
+use gpuguard_host::Disk;
+use gpuguard_host::files::{Part, follow};
 
 /// `Key=Value` pairs, with the keys in lower case.
 #[derive(Debug, Default)]

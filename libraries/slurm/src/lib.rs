@@ -21,8 +21,8 @@ mod setup;
 mod site;
 pub mod variables;
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_host::scheduler::Scheduler;
+use gpuguard_core::Dialect;
+use gpuguard_host::Scheduler;
 
 pub static DIALECT: Dialect = Dialect {
     name: "Slurm",

@@ -4,9 +4,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuguard_core::error::{Context, Error, Result, if_present};
-use gpuguard_host::files::{Files, Part, follow, matches};
-use gpuguard_host::{installed, output, system};
+use gpuguard_core::{Context, Error, Result, if_present};
+use gpuguard_host::files::{Part, follow, matches};
+use gpuguard_host::{Files, installed, output, system};
 
 use crate::installation::Installation;
 use crate::keys::StackLine;

@@ -3,10 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::ids::{JobId, Uid, comma_list};
-use gpuguard_core::queue::{Phase, QueuedJob};
-use gpuguard_core::record::JobRecord;
+use gpuguard_core::{Error, JobId, JobRecord, Phase, QueuedJob, Result, Uid, comma_list};
 use gpuguard_host::command;
 
 use crate::extern_step::{node_and_job, socket_of};

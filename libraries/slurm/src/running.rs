@@ -2,13 +2,8 @@
 
 use std::time::Duration;
 
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::ids::JobId;
-use gpuguard_core::record::now_ms;
-use gpuguard_core::settings::Settings;
-use gpuguard_core::store::Store;
-use gpuguard_host::scheduler::RunningJob;
+use gpuguard_core::{Context, Error, Inventory, JobId, Result, Settings, Store, now_ms};
+use gpuguard_host::RunningJob;
 
 use crate::controller::JobReport;
 use crate::extern_step::{ExternStep, describe_if_running, job_cgroup, node_and_job, supervisors};

@@ -3,13 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::{Context, Error, Result};
-use gpuguard_core::fail;
-use gpuguard_core::store::Store;
-use gpuguard_host::files::Files;
-use gpuguard_host::scheduler::Needs;
-use gpuguard_host::{output, system};
+use gpuguard_core::{Context, Error, Result, Store, Version, fail};
+use gpuguard_host::{Files, Needs, output, system};
 
 use crate::keys::{Keys, with_includes};
 use crate::site::{Site, Slurmd, USUAL_CONFIGURATION, release_of};

@@ -6,9 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::error::{Error, Result};
-use gpuguard_core::gpu::Inventory;
-use gpuguard_core::processes::Process;
+use gpuguard_core::{Error, Inventory, Process, Result};
 use gpuguard_host::command;
 
 use crate::discovery;

@@ -1,7 +1,6 @@
 //! Slurm's variables: those that a login gets, and those that it learns from.
 
-use gpuguard_core::gpu::Gpu;
-use gpuguard_core::ids::IdxSet;
+use gpuguard_core::{Gpu, IdxSet};
 
 pub const JOB_GPUS: &str = "SLURM_JOB_GPUS";
 /// In a step's environment: an ssh connection from this TCP port is meant for the step's job.
@@ -40,8 +39,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use gpuguard_core::Idx;
     use gpuguard_core::fixtures::nvidia;
-    use gpuguard_core::ids::Idx;
 
     proptest! {
         #[test]

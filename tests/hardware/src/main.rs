@@ -7,13 +7,11 @@ mod cuda;
 use std::error::Error;
 use std::process::{Command, ExitCode};
 
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::cgroup::{Cgroup, Tree, Version, devices_root};
-use gpuguard_core::filter::Filter;
 use gpuguard_core::gpu::driver::Drivers;
-use gpuguard_core::gpu::{Device, Gpu, Inventory, variables};
-use gpuguard_core::ids::Idx;
-use gpuguard_core::settings::GpuIds;
+use gpuguard_core::gpu::variables;
+use gpuguard_core::{
+    Cgroup, Device, Exemptions, Filter, Gpu, GpuIds, Idx, Inventory, Tree, Version, devices_root,
+};
 use gpuguard_guard::{v1, v2};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;

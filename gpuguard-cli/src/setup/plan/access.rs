@@ -2,8 +2,8 @@
 
 use gpuguard_cli::files::access::{self, Changes, Door, Visitor};
 use gpuguard_cli::files::pam;
-use gpuguard_core::error::Result;
-use gpuguard_core::settings::{NoJobPolicy, PATH, Settings};
+use gpuguard_core::settings::PATH;
+use gpuguard_core::{NoJobPolicy, Result, Settings};
 
 use super::{Mode, Planner, USE_PAM};
 

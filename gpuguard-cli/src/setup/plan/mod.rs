@@ -9,9 +9,8 @@ mod ssh;
 use std::path::Path;
 
 use gpuguard_cli::files::marked;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_core::settings::{self, Settings};
-use gpuguard_host::files::Files;
+use gpuguard_core::{Context, Result, Settings, settings};
+use gpuguard_host::Files;
 
 use super::state::Reader;
 use super::undo::Undo;

@@ -3,11 +3,8 @@
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::{Context, Result};
-use gpuguard_host::files::Disk;
-use gpuguard_host::installed;
-use gpuguard_host::scheduler::Needs;
+use gpuguard_core::{Context, Result, Version};
+use gpuguard_host::{Disk, Needs, installed};
 
 use crate::mode::Mode;
 use crate::selinux;

@@ -6,11 +6,8 @@ use std::path::{Path, PathBuf};
 use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::marked;
 use gpuguard_cli::files::pam::{self, Located, Rule};
-use gpuguard_core::cgroup::Version;
-use gpuguard_core::error::Result;
-use gpuguard_core::fail;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::files::Files;
+use gpuguard_core::{Result, Settings, Version, fail};
+use gpuguard_host::Files;
 use gpuguard_login::pam_options::Options;
 
 use super::{Mode, Planner, Reader, lines};

@@ -4,10 +4,8 @@ use std::path::Path;
 
 use gpuguard_cli::files::marked;
 use gpuguard_cli::files::sshd::{self as sshd_files, Directives};
-use gpuguard_core::error::Result;
-use gpuguard_core::settings::Settings;
-use gpuguard_host::files::Files;
-use gpuguard_host::installed;
+use gpuguard_core::{Result, Settings};
+use gpuguard_host::{Files, installed};
 
 use super::{Planner, Reader, USE_PAM, lines};
 

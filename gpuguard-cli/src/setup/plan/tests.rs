@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::cgroup::Version::{self, V1, V2};
-use gpuguard_host::scheduler::Needs;
+use gpuguard_core::Version;
+use gpuguard_core::Version::{V1, V2};
+use gpuguard_host::Needs;
 
 use super::*;
 use crate::sshd::Sshd;

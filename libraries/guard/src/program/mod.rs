@@ -1,7 +1,6 @@
 //! A [`Filter`] as a cgroup device program. Pure code generation, tested in an interpreter.
 
-use gpuguard_core::account::Exemptions;
-use gpuguard_core::filter::Filter;
+use gpuguard_core::{Exemptions, Filter};
 
 // Opcodes, from the kernel's instruction set.
 const LOAD_WORD: u8 = 0x61;

@@ -3,8 +3,7 @@
 use std::cell::Cell;
 
 use gpuguard_core::fixtures::{device, nvidia};
-use gpuguard_core::gpu::{Gpu, Inventory};
-use gpuguard_core::ids::{DeviceNumber, Uid};
+use gpuguard_core::{DeviceNumber, Gpu, Inventory, Uid};
 use proptest::prelude::*;
 
 use super::*;

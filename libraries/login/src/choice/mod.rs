@@ -1,11 +1,8 @@
 //! Which job a login goes to. Whatever the user says only selects among that user's own records.
 //! It has no effects of its own: all that it learns comes through [`Chooser`].
 
-use gpuguard_core::dialect::Dialect;
-use gpuguard_core::error::Result;
-use gpuguard_core::ids::JobId;
-use gpuguard_core::record::JobRecord;
-use gpuguard_core::store::{Listing, SavedChoice};
+use gpuguard_core::store::Listing;
+use gpuguard_core::{Dialect, JobId, JobRecord, Result, SavedChoice};
 use gpuguard_root::job::Failure::Damaged;
 
 use crate::{Connection, Refusal, selector};

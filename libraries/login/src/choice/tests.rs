@@ -2,10 +2,9 @@
 
 use std::cell::RefCell;
 
-use gpuguard_core::error::Error;
 use gpuguard_core::fixtures::{DIALECT, job};
-use gpuguard_core::record::Step;
 use gpuguard_core::store::{Announcement, Entry};
+use gpuguard_core::{Error, Step};
 use gpuguard_root::job::Failure;
 
 use super::*;

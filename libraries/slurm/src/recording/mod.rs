@@ -1,12 +1,8 @@
 //! From what Slurm's hooks see to a job's record. Nothing here has an effect.
 
-use gpuguard_core::cgroup::{Cgroup, Version};
-use gpuguard_core::error::Result;
 use gpuguard_core::gpu::variables::mask_name;
-use gpuguard_core::gpu::{Inventory, Vendor};
-use gpuguard_core::ids::{JobId, Uid};
-use gpuguard_core::record::{JobRecord, Step};
 use gpuguard_core::store::Handover;
+use gpuguard_core::{Cgroup, Inventory, JobId, JobRecord, Result, Step, Uid, Vendor, Version};
 
 use crate::allocation::Allocation;
 use crate::controller::{JobReport, epoch_ms};

@@ -1,6 +1,5 @@
-use gpuguard_core::error::Error;
 use gpuguard_core::fixtures::{ALICE, job, nvidia};
-use gpuguard_core::ids::comma_list;
+use gpuguard_core::{Error, comma_list};
 
 use super::*;
 
