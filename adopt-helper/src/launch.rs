@@ -1,10 +1,10 @@
 //! What sshd would have started, as the helper's child describes it to the helper.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
 use std::path::{Path, PathBuf};
 
-use adopt_helper::keys::{self, KeySources};
+use adopt_helper::keys;
 use adopt_helper::sftp::{internal_sftp_arguments, is_sftp};
 use gpuguard_core::{Account, Error, Settings};
 use gpuguard_login::environment::{AUTH_INFO, Environment, ORIGINAL_COMMAND};
@@ -59,13 +59,7 @@ impl Launch {
         mut environment: Environment,
     ) -> Result<Self, Refusal> {
         let Login { account, settings, .. } = login;
-        let owner = keys::Login { name: &account.name, uid: account.uid.0, home: &account.home };
-        let sources = KeySources {
-            authorized_keys_files: &settings.authorized_keys_files,
-            trusted_user_ca_keys: settings.trusted_user_ca_keys.as_deref(),
-            authorized_principals_file: settings.authorized_principals_file.as_deref(),
-        };
-        let key = keys::restrictions(auth_info, &owner, &sources)
+        let key = keys::restrictions(auth_info, &keys::Login { account, settings })
             .map_err(|error| Refusal::Request(error.to_string()))?;
         // Both were only for us.
         environment.take(dialect().job_variable);
@@ -89,9 +83,7 @@ impl Launch {
             (_, Some(text)) => {
                 Self { arg0: Some(shell.into()), arguments: vec!["-c".into(), text], ..launch }
             }
-            (_, None) => {
-                Self { arg0: Some(OsString::from_vec([b"-", shell.as_bytes()].concat())), ..launch }
-            }
+            (_, None) => Self { arg0: Some(account.login_shells_name()), ..launch },
         })
     }
 

@@ -61,12 +61,8 @@ pub fn examine(report: &mut Findings) {
 fn lets_users_move_processes() -> bool {
     let (unit, (interface, method)) = ("gpuguard-probe.scope", MOVES[0]);
     let mut busctl = system::program("busctl");
-    busctl.uid(NOBODY).gid(NOBODY).args([
-        "--timeout=10",
-        "call",
-        SYSTEMD,
-        "/org/freedesktop/systemd1",
-    ]);
+    busctl.uid(NOBODY).gid(NOBODY);
+    busctl.args(["--timeout=10", "call", SYSTEMD, "/org/freedesktop/systemd1"]);
     busctl.args([&format!("{SYSTEMD}.{interface}"), method, "ssau", unit, "", "0"]);
     busctl.output().is_ok_and(|run| String::from_utf8_lossy(&run.stderr).contains(unit))
 }

@@ -3,15 +3,12 @@
 //! The owner can trace whatever runs under their uid. So that part gets nothing of the
 //! administrator's: no terminal, descriptor, variable, keyring or directory. Root relays the bytes.
 
-use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::{
-    Account, Cgroup, Context, Error, JobRecord, Result, Settings, Store, Uid, fail,
-};
+use gpuguard_core::{Account, Cgroup, Context, JobRecord, Result, Settings, Store, Uid, fail};
 use gpuguard_guard::events;
 use gpuguard_host::{installed, sys, system};
 use gpuguard_login::{Refusal, selector, variables_for};
@@ -37,12 +34,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
         system::require_root()?;
-        let store = Store::of_this_node();
-        let all = store
-            .owners()?
-            .into_iter()
-            .flat_map(|owner| store.readable_jobs_of(owner).unwrap_or_default());
-        let mut all: Vec<JobRecord> = all.collect();
+        let mut all = Store::of_this_node().readable_jobs()?;
         // Any user can give a job another's id for a name.
         if self.job.trim().starts_with(|c: char| c.is_ascii_digit()) {
             all.iter_mut().for_each(|job| job.name = None);
@@ -75,21 +67,14 @@ impl Arguments {
     }
 
     fn apart(&self, job: &JobRecord) -> std::io::Result<ExitStatus> {
-        let own = [
-            &*installed::program().to_string_lossy(),
-            "enter",
-            &format!("--apart-from={}", admin()),
-            job.id.as_str(),
-            "--",
-        ]
-        .map(str::to_owned);
+        let program = installed::program().to_string_lossy().into_owned();
+        let apart = format!("--apart-from={}", admin());
+        let own = [&program, "enter", &apart, job.id.as_str(), "--"].map(str::to_owned);
         let words: Vec<&String> = own.iter().chain(&self.command).collect();
         let has_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
         let mut command = Command::new(if has_terminal { "/usr/bin/script" } else { &own[0] });
-        command
-            .env_clear()
-            .envs(std::env::var_os("TERM").map(|kind| ("TERM", kind)))
-            .current_dir("/");
+        command.env_clear().current_dir("/");
+        command.envs(std::env::var_os("TERM").map(|kind| ("TERM", kind)));
         sys::leave_nothing_open(&mut command)?;
         if has_terminal {
             // script(1) makes a terminal and a session of its own, and relays keys and the window's size.
@@ -97,12 +82,8 @@ impl Arguments {
                 .args(["-qefc", &format!("exec {}", shell_words::join(words)), "/dev/null"])
                 .status();
         }
-        command
-            .args(&words[1..])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.spawn()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.args(&words[1..]).spawn()?;
         let (input, output, errors) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
         // What is typed is for another program of the pipeline, such as a pager.
@@ -131,9 +112,8 @@ impl Arguments {
         fields.push(("ADMIN", admin.into()));
         let inside = CheckedJob::check(owner.uid.0, &job.id, settings.answer_wait())
             .and_then(|job| job.enter(true));
-        let inside = inside
-            .map_err(Refusal::from)
-            .map_err(|why| why.cause().cloned().unwrap_or(Error(why.reason(SCHEDULER.dialect))))?;
+        let inside =
+            inside.map_err(|failure| Refusal::from(failure).into_error(SCHEDULER.dialect))?;
         events::write(events::ENTER, &format!("{admin} entered job {} as {user}", job.id), &fields);
         system::become_user(&owner)
             .and_then(|()| sys::leave_keyring())
@@ -146,19 +126,11 @@ impl Arguments {
         let mut command =
             Command::new(self.command.first().map_or(owner.shell.clone(), Into::into));
         if self.command.is_empty() {
-            command.arg0(
-                [OsString::from("-"), owner.shell.file_name().unwrap_or_default().into()]
-                    .into_iter()
-                    .collect::<OsString>(),
-            );
+            command.arg0(owner.login_shells_name());
         }
-        command
-            .args(self.command.iter().skip(1))
-            .envs(variables)
-            .env("PATH", "/usr/local/bin:/usr/bin:/bin");
-        command
-            .envs([("HOME", &owner.home), ("SHELL", &owner.shell)])
-            .envs(["USER", "LOGNAME"].map(|name| (name, &owner.name)));
+        command.args(self.command.iter().skip(1)).envs(variables);
+        command.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("HOME", &owner.home);
+        command.env("SHELL", &owner.shell).env("USER", &owner.name).env("LOGNAME", &owner.name);
         let _ = std::env::set_current_dir(&owner.home);
         // A child, since a job's pid namespace takes in only those.
         command.status().cannot_at("run", command.get_program())

@@ -91,12 +91,12 @@ pub fn is_enabled() -> bool {
 
 /// A fence that is up already is reloaded, since the settings may exempt other accounts by now.
 pub fn set_service(enabled: bool) -> Result<()> {
-    let systemctl =
-        |verbs: &[&str]| system::run("systemctl", &[verbs, &[SERVICE]].concat()).map(drop);
     system::set_enabled(SERVICE, enabled)?;
     match enabled {
-        true => systemctl(&["reload-or-restart"]),
-        false if system::systemd_is_running() => systemctl(&["stop"]).and(take_down()),
+        true => system::systemctl(&["reload-or-restart", SERVICE]),
+        false if system::systemd_is_running() => {
+            system::systemctl(&["stop", SERVICE]).and(take_down())
+        }
         false => Ok(()),
     }
 }
@@ -154,11 +154,8 @@ fn status(units: &[Unit], json: bool) -> Result<bool> {
         return Ok(is_up);
     }
     for (is_fenced, path) in &all {
-        output::print(&format!(
-            "{:<7}{}\n",
-            if *is_fenced { "fenced" } else { "OPEN" },
-            path.display()
-        ));
+        let state = if *is_fenced { "fenced" } else { "OPEN  " };
+        output::print(&format!("{state} {}\n", path.display()));
     }
     Ok(is_up)
 }
@@ -167,10 +164,7 @@ fn status(units: &[Unit], json: bool) -> Result<bool> {
 fn start_slices(units: &[Unit]) -> Result<()> {
     let is_absent =
         |unit: &&Unit| unit.is_slice() && fence::cgroups_of(std::slice::from_ref(unit)).is_empty();
-    units
-        .iter()
-        .filter(is_absent)
-        .try_for_each(|slice| system::run("systemctl", &["start", slice.name()]).map(drop))
+    units.iter().filter(is_absent).try_for_each(|slice| system::systemctl(&["start", slice.name()]))
 }
 
 /// Gives the services among `units` a drop-in, and reloads systemd if that changed a file.
@@ -178,11 +172,8 @@ fn set_drop_ins(units: &[Unit], removes_others: bool) -> Result<()> {
     let text = drop_in_text();
     let path_of =
         |unit: &Unit| Path::new(RUNTIME_UNITS).join(format!("{}.d", unit.name())).join(DROP_IN);
-    let wanted: BTreeMap<PathBuf, String> = units
-        .iter()
-        .filter(|unit| !unit.is_slice())
-        .map(|unit| (path_of(unit), text.clone()))
-        .collect();
+    let services = units.iter().filter(|unit| !unit.is_slice());
+    let wanted = BTreeMap::from_iter(services.map(|unit| (path_of(unit), text.clone())));
     let entries = std::fs::read_dir(RUNTIME_UNITS).cannot_at("list", RUNTIME_UNITS)?.flatten();
     let present: BTreeMap<PathBuf, String> = entries
         .map(|entry| entry.path().join(DROP_IN))
@@ -202,7 +193,7 @@ fn set_drop_ins(units: &[Unit], removes_others: bool) -> Result<()> {
             .and_then(|()| std::fs::write(path, text))
             .cannot_at("write", path)?;
     }
-    system::run("systemctl", &["daemon-reload"]).map(drop)
+    system::systemctl(&["daemon-reload"])
 }
 
 fn drop_in_text() -> String {

@@ -69,11 +69,9 @@ impl Source {
     fn journalctl(&self) -> Command {
         let mut journalctl = system::program("journalctl");
         journalctl.args(["--output=json", "--all", "--no-pager"]);
-        journalctl.args(
-            self.directory
-                .iter()
-                .flat_map(|directory| ["--directory".as_ref(), directory.as_os_str()]),
-        );
+        if let Some(directory) = &self.directory {
+            journalctl.arg("--directory").arg(directory);
+        }
         journalctl
     }
 }
@@ -83,10 +81,8 @@ pub fn event(name: &str) -> String {
 }
 
 /// journalctl's option that keeps it from printing what nobody reads.
-pub fn only_fields(own: &[&str]) -> String {
-    own.iter().fold("--output-fields=GPUGUARD_LINE,_HOSTNAME,_PID".into(), |all, name| {
-        format!("{all},GPUGUARD_{name}")
-    })
+pub fn only_fields(own: &str) -> String {
+    format!("--output-fields=_HOSTNAME,_PID,GPUGUARD_LINE {own}").replace(' ', ",GPUGUARD_")
 }
 
 impl Entry {
@@ -137,17 +133,8 @@ fn quoted(text: &str) -> Option<(&str, &str)> {
 
 /// For a time as people type it, such as "yesterday 14:00" or "7 days ago".
 pub fn time_argument(typed: &str) -> Result<u64, String> {
-    let mut date = system::program("date");
-    let said = date
-        .arg(format!("--date={typed}"))
-        .arg("+%s")
-        .output()
-        .map_err(|error| error.to_string())?;
-    let seconds = String::from_utf8_lossy(&said.stdout)
-        .trim()
-        .parse::<u64>()
-        .ok()
-        .filter(|_| !typed.trim().is_empty());
+    let said = system::run("date", &[&format!("--date={typed}"), "+%s"]).unwrap_or_default();
+    let seconds = said.trim().parse::<u64>().ok().filter(|_| !typed.trim().is_empty());
     seconds
         .map(|seconds| seconds.saturating_mul(1000))
         .ok_or("write it like \"yesterday 14:00\", \"7 days ago\" or \"2026-03-01 14:00\"".into())

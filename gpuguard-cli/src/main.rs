@@ -100,7 +100,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Doctor(arguments) => return arguments.run(&setup::AsSaved),
+        Command::Doctor(arguments) => return arguments.run(&setup::AS_SAVED),
         Command::Setup(arguments) => return arguments.run(),
         Command::Enter(arguments) => return arguments.run(),
         Command::Fence(command) => return command.run(),

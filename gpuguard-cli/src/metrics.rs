@@ -35,7 +35,7 @@ impl Arguments {
     pub fn run(self) -> Result<()> {
         system::require_root()?;
         let (store, report) =
-            (Store::of_this_node(), doctor::examine_as_set_up(&setup::AsSaved, false)?);
+            (Store::of_this_node(), doctor::examine_as_set_up(&setup::AS_SAVED, false)?);
         let alone = |value: usize| vec![(Vec::new(), value as u64)];
         let mode = report.mode.map_or("none".into(), |mode| mode.to_string());
         let outcomes = count_logins(&store)?
@@ -45,29 +45,29 @@ impl Arguments {
         let if_known = |count: Result<usize>| {
             count.inspect_err(|error| output::warn(&error.0)).map_or(Vec::new(), alone)
         };
+        let unrecorded = if_known((SCHEDULER.unrecorded_jobs)().map(|jobs| jobs.len()));
+        let strays = if_known(strays::by_the_records().map(|all| all.len()));
+        let [protected, healthy] =
+            [report.is_protected(), report.is_healthy()].map(|is| alone(is.into()));
         let text = [
             family(
                 "protected",
                 "Whether gpuguard enforces here, and doctor finds no problem.",
-                alone(report.is_protected().into()),
+                protected,
             ),
             family(
                 "healthy",
                 "Whether the node is soundly in its mode, audit mode included.",
-                alone(report.is_healthy().into()),
+                healthy,
             ),
             family("mode", "The node's mode.", vec![(vec![("mode", mode)], 1)]),
             family("gpu_job", "A job that holds a GPU.", holders(&store)?),
             family("logins_total", "Logins since the node booted.", outcomes.collect()),
-            family(
-                "jobs_without_record",
-                "Running jobs whose owners cannot log in.",
-                if_known((SCHEDULER.unrecorded_jobs)().map(|jobs| jobs.len())),
-            ),
+            family("jobs_without_record", "Running jobs whose owners cannot log in.", unrecorded),
             family(
                 "strays",
                 "GPUs that are open in a process whose job does not hold them.",
-                if_known(strays::by_the_records().map(|all| all.len())),
+                strays,
             ),
         ]
         .concat();
@@ -85,18 +85,16 @@ fn holders(store: &Store) -> Result<Vec<Sample>> {
     for owner in store.owners()? {
         let user = system::name_of(owner);
         for job in store.readable_jobs_of(owner)? {
-            samples.extend(job.gpus.iter().map(|gpu| {
-                let (idx, uuid) = (gpu.idx.to_string(), gpu.uuid.clone().unwrap_or_default());
-                (
-                    vec![
-                        ("idx", idx),
-                        ("UUID", uuid),
-                        ("job_id", job.id.to_string()),
-                        ("user", user.clone()),
-                    ],
-                    1,
-                )
-            }));
+            for gpu in &job.gpus {
+                let values = [
+                    gpu.idx.to_string(),
+                    gpu.uuid.clone().unwrap_or_default(),
+                    job.id.to_string(),
+                    user.clone(),
+                ];
+                samples
+                    .push((["idx", "UUID", "job_id", "user"].into_iter().zip(values).collect(), 1));
+            }
         }
     }
     Ok(samples)
@@ -112,7 +110,7 @@ fn count_logins(store: &Store) -> Result<BTreeMap<String, u64>> {
         logins.by_outcome.entry(outcome.into()).or_default();
     }
     let matches = [vec![journal::event(LOGIN)], vec![journal::event(PAM)]];
-    Source::default().read(&[journal::only_fields(&["EVENT"]), from], &matches, |entry| {
+    Source::default().read(&[journal::only_fields("EVENT"), from], &matches, |entry| {
         // A login that enters a job has an event in both modes, and PAM's line in one.
         let outcome = match entry.login_line() {
             Some(line) => {
@@ -120,10 +118,9 @@ fn count_logins(store: &Store) -> Result<BTreeMap<String, u64>> {
             }
             None => (entry.own("EVENT") == LOGIN).then_some("admitted"),
         };
-        outcome
-            .and_then(|outcome| logins.by_outcome.get_mut(outcome))
-            .into_iter()
-            .for_each(|count| *count += 1);
+        if let Some(count) = outcome.and_then(|outcome| logins.by_outcome.get_mut(outcome)) {
+            *count += 1;
+        }
         logins.cursor = Some(entry.field("__CURSOR").into());
         Ok(())
     })?;

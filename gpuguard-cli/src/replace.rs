@@ -21,9 +21,8 @@ pub fn replace_file(file: &Path, text: &str, mode_if_new: u32) -> Result<()> {
         if let Some(old) = &old {
             std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
         }
-        draft.as_file().set_permissions(std::fs::Permissions::from_mode(
-            old.map_or(mode_if_new, |old| old.mode()),
-        ))?;
+        let mode = old.map_or(mode_if_new, |old| old.mode());
+        draft.as_file().set_permissions(std::fs::Permissions::from_mode(mode))?;
         draft.as_file().sync_all()?;
         draft.persist(file).map(drop).map_err(std::io::Error::from)
     };

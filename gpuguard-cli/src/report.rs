@@ -55,19 +55,16 @@ struct User {
 impl Arguments {
     pub fn run(self) -> Result<()> {
         let mut options = vec![
-            journal::only_fields(&["EVENT", "USER", "COMMAND", "GPU_DEVICE"]),
+            journal::only_fields("EVENT USER COMMAND GPU_DEVICE"),
             format!("--since=@{}", self.since / 1000),
         ];
         options.extend(self.until.map(|ms| format!("--until=@{}", ms / 1000)));
         let mut report = Report::default();
-        self.source.read(
-            &options,
-            &[vec![journal::event(STRAY)], vec![journal::event(PAM)]],
-            |entry| {
-                report.take_in(&entry);
-                Ok(())
-            },
-        )?;
+        let matches = [vec![journal::event(STRAY)], vec![journal::event(PAM)]];
+        self.source.read(&options, &matches, |entry| {
+            report.take_in(&entry);
+            Ok(())
+        })?;
         report.verdict = match (report.users.len(), report.audited_logins) {
             (0, 0) => Verdict::NoData,
             (0, _) => Verdict::Ready,
@@ -95,10 +92,8 @@ impl Report {
             }
             None if entry.own("EVENT") == STRAY => {
                 let user = self.users.entry(entry.own("USER").into()).or_default();
-                *user
-                    .gpus_not_held
-                    .entry(format!("{node}:{}", entry.own("GPU_DEVICE")))
-                    .or_default() += 1;
+                let gpu = format!("{node}:{}", entry.own("GPU_DEVICE"));
+                *user.gpus_not_held.entry(gpu).or_default() += 1;
                 user.commands.insert(entry.own("COMMAND").into());
                 Some(user)
             }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::{
     Device, DeviceNumber, Exemptions, Filter, Gpu, Idx, Inventory, JobId, JobRecord, Process,
-    Result, Settings, Store,
+    Result, Settings, Store, paths_in,
 };
 use gpuguard_guard::events;
 use gpuguard_host::{RunningJob, output, system};
@@ -59,11 +59,8 @@ impl Arguments {
             return output::print_json(&Report { strays });
         }
         let row = |stray: &Stray| {
-            let holders: Vec<_> = stray
-                .intruding_on
-                .iter()
-                .map(|on| format!("job {} of {}", on.job, on.user))
-                .collect();
+            let holder = |on: &Holder| format!("job {} of {}", on.job, on.user);
+            let holders = Vec::from_iter(stray.intruding_on.iter().map(holder));
             [
                 stray.user.clone(),
                 stray.pid.to_string(),
@@ -73,13 +70,10 @@ impl Arguments {
                 if holders.is_empty() { "no job".into() } else { holders.join(", ") },
             ]
         };
+        let heading = ["USER", "PID", "COMMAND", "JOB", "GPU", "INTRUDING ON"];
         match strays.is_empty() {
             true => output::say("No process holds a GPU that its job does not."),
-            false => output::print_table(
-                "",
-                ["USER", "PID", "COMMAND", "JOB", "GPU", "INTRUDING ON"],
-                strays.iter().map(row),
-            ),
+            false => output::print_table(heading, strays.iter().map(row)),
         }
         Ok(())
     }
@@ -109,13 +103,8 @@ pub fn by_the_records() -> Result<Vec<Stray>> {
             .filter(|_| job.shortfall.is_none())?;
         Some(RunningJob { id: job.id, owner: job.owner, cgroup, gpus: job.gpus })
     };
-    find(&store.inventory()?.unwrap_or_default(), || {
-        let records = store
-            .owners()?
-            .into_iter()
-            .flat_map(|owner| store.readable_jobs_of(owner).unwrap_or_default());
-        Ok(records.filter_map(running).collect())
-    })
+    let jobs = || Ok(store.readable_jobs()?.into_iter().filter_map(running).collect());
+    find(&store.inventory()?.unwrap_or_default(), jobs)
 }
 
 fn find(
@@ -170,13 +159,11 @@ fn find(
 }
 
 fn open_devices(process: &Process, filter: &Filter) -> BTreeMap<DeviceNumber, PathBuf> {
-    let device = |descriptor: std::fs::DirEntry| {
+    let device = |descriptor: PathBuf| {
         // Examining any other file could wait on a network file system.
-        let path =
-            std::fs::read_link(descriptor.path()).ok().filter(|path| path.starts_with("/dev"))?;
-        Some((Device::at(&descriptor.path())?.number, path))
+        let path = descriptor.read_link().ok().filter(|path| path.starts_with("/dev"))?;
+        Some((Device::at(&descriptor)?.number, path))
     };
-    let descriptors =
-        std::fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
+    let descriptors = paths_in(format!("/proc/{}/fd", process.pid));
     descriptors.filter_map(device).filter(|&(number, _)| filter.denies(number)).collect()
 }

@@ -88,12 +88,9 @@ impl Caretaker {
         if self.inventory.is_none() && self.learning.is_due() {
             self.installation.record().unwrap_or_else(log);
             let (slurmd, options) = (Path::new("/proc/self/exe"), Options::of_this_process());
-            let learned = discovery::ask_for_inventory(
-                slurmd,
-                &options,
-                &self.installation,
-                &self.configuration,
-            )?;
+            let Self { installation, configuration, .. } = &self;
+            let learned =
+                discovery::ask_for_inventory(slurmd, &options, installation, configuration)?;
             self.check_unedited()?;
             self.inventory = Some(Inventory { constrained: self.constrained, ..learned });
         }
@@ -129,15 +126,13 @@ impl Caretaker {
     fn keep_records(&mut self, store: &Store) -> Result<()> {
         let is_auditing = Settings::is_auditing();
         let mut lacking = extern_step::likely_sockets()?;
-        for owner in store.owners()? {
-            // One that cannot be read is written anew if its job runs, and else goes with the epilog.
-            for record in store.readable_jobs_of(owner).unwrap_or_default() {
-                let Supervisor::Slurm(stepd) = &record.supervisor else { continue };
-                if !processes::exists(stepd.pid) || !lacking.contains(&stepd.socket) {
-                    ending::drop_if_abandoned(store, &record).unwrap_or_else(log);
-                } else if record.shortfall.is_none() && (is_auditing || !record.unfiltered) {
-                    lacking.remove(&stepd.socket);
-                }
+        // One that cannot be read is written anew if its job runs, and else goes with the epilog.
+        for record in store.readable_jobs()? {
+            let Supervisor::Slurm(stepd) = &record.supervisor else { continue };
+            if !processes::exists(stepd.pid) || !lacking.contains(&stepd.socket) {
+                ending::drop_if_abandoned(store, &record).unwrap_or_else(log);
+            } else if record.shortfall.is_none() && (is_auditing || !record.unfiltered) {
+                lacking.remove(&stepd.socket);
             }
         }
         own_devices_cgroups().remove_orphans("job_");

@@ -4,10 +4,10 @@
 use std::sync::Once;
 use std::time::Duration;
 
-use gpuguard_core::{Cgroup, JobId, JobRecord, Store, Uid};
-use gpuguard_guard::notices::{self, End};
+use gpuguard_core::{Cgroup, End, JobId, JobRecord, Store, Uid};
+use gpuguard_guard::notices;
 use gpuguard_guard::terminals::Terminal;
-use gpuguard_slurm::end_listener::{EndListener, Told};
+use gpuguard_slurm::end_listener::EndListener;
 use gpuguard_slurm::recording::{BATCH_STEP, step_name};
 
 use crate::harmless::harmless;
@@ -48,18 +48,13 @@ fn keep_listening(store: &Store, owner: Uid, id: &JobId, listener: &mut Option<E
     }
 }
 
-fn say_why(owner: Uid, id: &JobId, told: Told, had_script: bool) {
+fn say_why(owner: Uid, id: &JobId, told: End, had_script: bool) {
     let Ok(Some(job)) = Store::of_this_node().job(owner, id) else { return };
     let end = match told {
-        Told::TimeLimit => End::TimeLimit,
-        Told::Preempted => End::Preempted,
-        Told::Requeued => End::Requeued,
-        Told::NodeFailure => End::NodeFailure,
-        Told::Failed => End::Failed,
         // Only a node with the job's script can tell these two apart.
-        Told::AboutToEnd if runs_script(&job) => End::Cancelled,
-        Told::AboutToEnd if had_script => End::Finished,
-        Told::AboutToEnd => End::Unexplained,
+        End::Unexplained if runs_script(&job) => End::Cancelled,
+        End::Unexplained if had_script => End::Finished,
+        told => told,
     };
     notices::say_why_it_ends(&job, end);
 }

@@ -41,11 +41,9 @@ pub fn publish(
     stepds: Vec<Cgroup>,
 ) -> Result<()> {
     let (owner, id, inventory) = (job.owner, job.step.job.clone(), inventory.unwrap_or_default());
-    let started_ms = job.step.started_ms();
+    let (started_ms, cgroups) = (job.step.started_ms(), (Version::of_this_node(), stepds));
     started_ms
-        .and_then(|started_ms| {
-            job.record(&inventory, (Version::of_this_node(), stepds), started_ms)
-        })
+        .and_then(|started_ms| job.record(&inventory, cgroups, started_ms))
         .and_then(|record| gpuguard_guard::publish(store, record, &inventory, &DIALECT))
         .and(store.unmark_starting(owner, &id))
 }

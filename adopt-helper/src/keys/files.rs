@@ -6,7 +6,9 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{KeyError, Login, Place, text};
+use gpuguard_core::Account;
+
+use super::{KeyError, Place, text};
 
 pub const MAX_MIB: u64 = 4;
 const MAX_BYTES: u64 = MAX_MIB << 20;
@@ -18,8 +20,9 @@ pub struct KeyFile {
 
 impl KeyFile {
     /// A missing file, like the path `none`, has no lines.
-    pub fn load(template: &str, login: &Login) -> Result<Self, KeyError> {
-        let path = expand(template, login).ok_or_else(|| KeyError::BadPath(template.to_owned()))?;
+    pub fn load(template: &str, account: &Account) -> Result<Self, KeyError> {
+        let path =
+            expand(template, account).ok_or_else(|| KeyError::BadPath(template.to_owned()))?;
         let content = if is_none(template) { Vec::new() } else { read(&path)? };
         Ok(Self { path, content })
     }
@@ -37,15 +40,15 @@ pub fn is_none(template: &str) -> bool {
     template.eq_ignore_ascii_case("none")
 }
 
-pub fn expand(template: &str, login: &Login) -> Option<PathBuf> {
+pub fn expand(template: &str, account: &Account) -> Option<PathBuf> {
     let mut path = OsString::new();
     let mut chars = template.chars();
     while let Some(char) = chars.next() {
         match char {
             '%' => match chars.next()? {
-                'h' => path.push(login.home),
-                'u' => path.push(login.name),
-                'U' => path.push(login.uid.to_string()),
+                'h' => path.push(&account.home),
+                'u' => path.push(&account.name),
+                'U' => path.push(account.uid.to_string()),
                 '%' => path.push("%"),
                 _ => return None,
             },
@@ -54,7 +57,7 @@ pub fn expand(template: &str, login: &Login) -> Option<PathBuf> {
             _ => path.push(char.encode_utf8(&mut [0; 4])),
         }
     }
-    Some(login.home.join(path))
+    Some(account.home.join(path))
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, KeyError> {

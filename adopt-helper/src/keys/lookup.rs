@@ -10,7 +10,7 @@ use ssh_key::public::KeyData;
 
 use super::files::{self, KeyFile};
 use super::options::{LineMatch, Options};
-use super::{KeyError, KeySources, Login, Place, authorized_keys, principals, public_key};
+use super::{KeyError, Login, Place, authorized_keys, principals, public_key};
 
 /// A forced command, or `None` for no restriction.
 type Forced = Option<Vec<u8>>;
@@ -27,29 +27,30 @@ struct Grant {
     options: Options,
 }
 
-pub fn key_limits(key: &KeyData, login: &Login, sources: &KeySources) -> Result<Limits, KeyError> {
-    let mut grants = authorized_keys_grants(key, login, sources)?;
+pub fn key_limits(key: &KeyData, login: &Login) -> Result<Limits, KeyError> {
+    let mut grants = authorized_keys_grants(key, login)?;
     grants.retain(|grant| is_direct(&grant.options));
     agreed_limits(grants, None, KeyError::UnknownKey)
 }
 
-pub fn certificate_limits(
-    cert: &Certificate,
-    login: &Login,
-    sources: &KeySources,
-) -> Result<Limits, KeyError> {
-    let (names, user) = (cert.valid_principals(), login.name.as_bytes());
-    let mut grants = authorized_keys_grants(cert.signature_key(), login, sources)?;
+pub fn certificate_limits(cert: &Certificate, login: &Login) -> Result<Limits, KeyError> {
+    let (names, user) = (cert.valid_principals(), login.account.name.as_bytes());
+    let mut grants = authorized_keys_grants(cert.signature_key(), login)?;
     grants.retain(|Grant { options, .. }| {
         options.cert_authority && principals::authority_admits(options, names, user)
     });
 
     let mut if_none = KeyError::UnknownAuthority;
-    if let Some(place) = trusted_authority(cert.signature_key(), login, sources)? {
+    if let Some(place) = trusted_authority(cert.signature_key(), login)? {
         if_none = KeyError::UnknownPrincipal;
-        match sources.authorized_principals_file.filter(|template| !files::is_none(template)) {
+        match login
+            .settings
+            .authorized_principals_file
+            .as_ref()
+            .filter(|template| !files::is_none(template))
+        {
             Some(template) => {
-                let file = KeyFile::load(template, login)?;
+                let file = KeyFile::load(template, login.account)?;
                 let lines = matching_lines(&file, |line| principals::match_line(line, names))?;
                 grants.extend(lines.into_iter().filter(|grant| is_direct(&grant.options)));
             }
@@ -99,14 +100,10 @@ fn agreed_limits(grants: Vec<Grant>, own: Forced, if_none: KeyError) -> Result<L
     agreed.map(|(_, command)| Limits { command, no_user_rc }).ok_or(if_none)
 }
 
-fn authorized_keys_grants(
-    key: &KeyData,
-    login: &Login,
-    sources: &KeySources,
-) -> Result<Vec<Grant>, KeyError> {
+fn authorized_keys_grants(key: &KeyData, login: &Login) -> Result<Vec<Grant>, KeyError> {
     let mut grants = Vec::new();
-    for template in sources.authorized_keys_files {
-        let file = KeyFile::load(template, login)?;
+    for template in &login.settings.authorized_keys_files {
+        let file = KeyFile::load(template, login.account)?;
         grants.extend(matching_lines(&file, |line| authorized_keys::match_line(line, key))?);
     }
     Ok(grants)
@@ -130,13 +127,9 @@ fn matching_lines(
 }
 
 /// Where the trusted authorities list `authority`. That file takes no options.
-fn trusted_authority(
-    authority: &KeyData,
-    login: &Login,
-    sources: &KeySources,
-) -> Result<Option<Place>, KeyError> {
-    let Some(template) = sources.trusted_user_ca_keys else { return Ok(None) };
-    let file = KeyFile::load(template, login)?;
+fn trusted_authority(authority: &KeyData, login: &Login) -> Result<Option<Place>, KeyError> {
+    let Some(template) = &login.settings.trusted_user_ca_keys else { return Ok(None) };
+    let file = KeyFile::load(template, login.account)?;
     let found = file.lines().find(|(_, line)| public_key::parse(line).as_ref() == Some(authority));
     Ok(found.map(|(number, _)| file.place(number)))
 }

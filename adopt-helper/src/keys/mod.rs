@@ -18,30 +18,21 @@ mod public_key;
 mod tests;
 mod text;
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 
+use gpuguard_core::{Account, Settings, Uid};
 use ssh_key::public::{Ed25519PublicKey, KeyData};
 
 use auth_info::Credential;
 pub use error::{KeyError, Place};
 
-/// The files sshd consults, in its path syntax: `%h`, `%u`, `%U` and `%%`, relative to the home
-/// directory, or `none`.
-#[derive(Clone, Copy, Debug)]
-pub struct KeySources<'a> {
-    pub authorized_keys_files: &'a [String],
-    pub trusted_user_ca_keys: Option<&'a str>,
-    pub authorized_principals_file: Option<&'a str>,
-}
-
-/// The account being logged in to, from the password database.
-#[derive(Clone, Copy, Debug)]
+/// The account being logged in to, and the files that sshd consults for it. Those are in its path
+/// syntax: `%h`, `%u`, `%U` and `%%`, relative to the home directory, or `none`.
+#[derive(Clone, Copy)]
 pub struct Login<'a> {
-    pub name: &'a OsStr,
-    pub uid: u32,
-    pub home: &'a Path,
+    pub account: &'a Account,
+    pub settings: &'a Settings,
 }
 
 #[derive(Debug, PartialEq)]
@@ -55,16 +46,12 @@ pub struct Restrictions {
 /// What the login's keys are restricted to, given the content of sshd's `ExposeAuthInfo` file.
 ///
 /// Call this only after giving up root: it opens paths that the user controls.
-pub fn restrictions(
-    auth_info: &[u8],
-    login: &Login,
-    sources: &KeySources,
-) -> Result<Restrictions, KeyError> {
+pub fn restrictions(auth_info: &[u8], login: &Login) -> Result<Restrictions, KeyError> {
     let (mut command, mut no_user_rc) = (None, false);
     for credential in auth_info::parse(auth_info)? {
         let next = match &credential {
-            Credential::Key(key) => lookup::key_limits(key, login, sources)?,
-            Credential::Certificate(cert) => lookup::certificate_limits(cert, login, sources)?,
+            Credential::Key(key) => lookup::key_limits(key, login)?,
+            Credential::Certificate(cert) => lookup::certificate_limits(cert, login)?,
         };
         command = lookup::merge(command, next.command).ok_or(KeyError::KeysDisagree)?;
         no_user_rc |= next.no_user_rc;
@@ -82,7 +69,8 @@ pub fn fuzz(data: &[u8]) {
         let _ = principals::match_line(line, &["a".to_owned()]);
     }
     if let Ok(template) = str::from_utf8(data) {
-        let login = Login { name: OsStr::from_bytes(data), uid: 0, home: Path::new("/") };
-        let _ = files::expand(template, &login);
+        let (name, home) = (OsString::from_vec(data.to_vec()), "/".into());
+        let account = Account { name, uid: Uid::ROOT, gid: 0, home, shell: "/".into() };
+        let _ = files::expand(template, &account);
     }
 }

@@ -10,11 +10,8 @@ pub fn examine(report: &mut Findings, settings: &Settings) {
     // A directory may find a name in any letter case, but sshd and PAM compare it exactly.
     for name in &settings.exempt_users {
         if !Account::by_name(name).is_ok_and(|account| account.name == name.as_str()) {
-            report.advice(
-                Check::Settings,
-                format!("`exempt_users` has {name:?}, and no account is called that"),
-                &respell,
-            );
+            let message = format!("`exempt_users` has {name:?}, and no account is called that");
+            report.advice(Check::Settings, message, &respell);
         }
     }
     let local = system::read_text("/etc/group".as_ref()).unwrap_or_default();
@@ -23,11 +20,11 @@ pub fn examine(report: &mut Findings, settings: &Settings) {
         match passwd::group_by_name(name.as_ref()) {
             Ok(Some((_, members))) => {
                 if members.is_empty() && !is_local(name) && Version::of_this_node() == Version::V2 {
-                    report.advice(
-                        Check::Fence,
-                        format!("the directory lists no members of {name:?}, as under ignore_group_members, so they get in but the fence keeps the GPUs from them"),
-                        "name them in exempt_users too, and run gpuguard setup --apply",
+                    let message = format!(
+                        "the directory lists no members of {name:?}, as under ignore_group_members, so they get in but the fence keeps the GPUs from them"
                     );
+                    let fix = "name them in exempt_users too, and run gpuguard setup --apply";
+                    report.advice(Check::Fence, message, fix);
                 }
             }
             _ => report.advice(

@@ -3,7 +3,7 @@
 use gpuguard_cli::files::pam;
 use gpuguard_cli::files::sshd as sshd_files;
 use gpuguard_core::{Account, Exemptions, Result, Settings, Store};
-use gpuguard_host::{Check, Disk, Findings, SET_UP, installed, system};
+use gpuguard_host::{Check, Disk, Findings, SET_UP, installed};
 use gpuguard_login::selector;
 
 use super::pam::{examine_account_order, examine_module, examine_session_order};
@@ -21,11 +21,9 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
         report.problem(Check::Sshd, "sshd does not use PAM", "set UsePAM yes, and reload sshd");
     }
     if sshd.root.forces(installed::HELPER) {
-        report.problem(
-            Check::Sshd,
-            "root's own logins depend on the helper",
-            "leave root out of the Match line above our ForceCommand",
-        );
+        let message = "root's own logins depend on the helper";
+        let fix = "leave root out of the Match line above our ForceCommand";
+        report.problem(Check::Sshd, message, fix);
     }
     examine_module(report, &stack, sshd.pam_service(), settings);
     if settings.audit {
@@ -36,11 +34,10 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
         return Ok(());
     }
     if sshd.root.punishes_refused_logins() {
-        report.advice(
-            Check::Sshd,
-            "after a few refused logins from one address, sshd drops all from there for a while, root's too",
-            "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList",
-        );
+        let message = "after a few refused logins from one address, sshd drops all from there for a while, root's too";
+        let fix =
+            "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList";
+        report.advice(Check::Sshd, message, fix);
     }
     for (file, _) in
         sshd.launch.files(&Disk)?.iter().filter(|(_, its)| its.varies_pam_service(settings))
@@ -59,11 +56,8 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
         *mode = Some(Mode::Pam);
         examine_session_order(report, &stack, position, settings);
         if installed::helper_is_setuid() {
-            report.advice(
-                Check::Helper,
-                "the helper is setuid, which PAM mode does not need",
-                SET_UP,
-            );
+            let message = "the helper is setuid, which PAM mode does not need";
+            report.advice(Check::Helper, message, SET_UP);
         }
     } else {
         let forced = sshd.user.get("forcecommand").unwrap_or("none");
@@ -75,14 +69,9 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
 fn examine_force_command(report: &mut Findings, sshd: &Sshd, settings: &Settings) -> Result<()> {
     let use_pam = "run gpuguard setup --apply --mode pam";
     for (file, directives) in sshd.launch.files(&Disk)? {
-        let is_unread =
-            sshd.loaded_at().is_some_and(|loaded| system::modified(&file) > Some(loaded));
-        if is_unread && directives.forces(installed::HELPER) {
-            report.problem(
-                Check::Sshd,
-                format!("the running sshd has not read {} as it is now", file.display()),
-                "reload sshd",
-            );
+        if sshd.has_not_read(&file) && directives.forces(installed::HELPER) {
+            let message = format!("the running sshd has not read {} as it is now", file.display());
+            report.problem(Check::Sshd, message, "reload sshd");
         }
         for keyword in directives.conflicts_with(installed::HELPER, settings) {
             let message = sshd_files::conflict_in(&file, keyword);
@@ -94,40 +83,27 @@ fn examine_force_command(report: &mut Findings, sshd: &Sshd, settings: &Settings
         .into_iter()
         .for_each(|why| report.problem(Check::Selinux, why, use_pam));
     if !sshd.user.is_on("exposeauthinfo") {
-        report.problem(
-            Check::Sshd,
-            "ExposeAuthInfo is off, so the helper refuses every login",
-            SET_UP,
-        );
+        let message = "ExposeAuthInfo is off, so the helper refuses every login";
+        report.problem(Check::Sshd, message, SET_UP);
     }
     if !sshd.user.all("acceptenv").any(|name| name == selector::VARIABLE) {
-        report.advice(
-            Check::Sshd,
-            format!("sshd does not accept {}, so users cannot name a job", selector::VARIABLE),
-            SET_UP,
-        );
+        let message =
+            format!("sshd does not accept {}, so users cannot name a job", selector::VARIABLE);
+        report.advice(Check::Sshd, message, SET_UP);
     }
     let helper = installed::helper();
     if !installed::helper_is_setuid() {
-        report.problem(
-            Check::Helper,
-            format!("{} is missing or is not setuid root", helper.display()),
-            SET_UP,
-        );
+        let message = format!("{} is missing or is not setuid root", helper.display());
+        report.problem(Check::Helper, message, SET_UP);
     }
     if installed::helper_is_on_nosuid_mount() {
-        report.problem(
-            Check::Helper,
-            format!("{} is on a nosuid mount", helper.display()),
-            use_pam,
-        );
+        let message = format!("{} is on a nosuid mount", helper.display());
+        report.problem(Check::Helper, message, use_pam);
     }
     for source in sshd.unreadable_key_sources() {
-        report.problem(
-            Check::Keys,
-            format!("sshd has an {source}, whose keys and restrictions the helper cannot see"),
-            use_pam,
-        );
+        let message =
+            format!("sshd has an {source}, whose keys and restrictions the helper cannot see");
+        report.problem(Check::Keys, message, use_pam);
     }
     for key in sshd.differences(settings) {
         let message =
@@ -147,20 +123,15 @@ fn examine_who_is_forced(report: &mut Findings, sshd: &Sshd, settings: &Settings
     for account in owners.filter(|account| !Exemptions::cover(account, settings)) {
         let name = account.name.to_string_lossy();
         if !sshd.for_user(&name)?.forces(installed::HELPER) {
-            report.problem(
-                Check::Sshd,
-                format!("{name} has a job, and sshd would not send their logins to the helper"),
-                SET_UP,
-            );
+            let message =
+                format!("{name} has a job, and sshd would not send their logins to the helper");
+            report.problem(Check::Sshd, message, SET_UP);
         }
     }
     // To sshd, an account that does not exist is in no group.
     if !sshd.for_user("gpuguard-no-such-user")?.forces(installed::HELPER) {
-        report.advice(
-            Check::Sshd,
-            "a user whose groups have no names would get in without the helper",
-            SET_UP,
-        );
+        let message = "a user whose groups have no names would get in without the helper";
+        report.advice(Check::Sshd, message, SET_UP);
     }
     Ok(())
 }

@@ -42,7 +42,7 @@ pub struct Report {
 }
 
 impl Arguments {
-    pub fn run(self, setup: &dyn Setup) -> Result<ExitCode> {
+    pub fn run(self, setup: &Setup) -> Result<ExitCode> {
         system::require_root()?;
         let mut report = examine_as_set_up(setup, !self.health)?;
         if self.prove {
@@ -89,17 +89,17 @@ fn is_a_fault(finding: &Finding) -> bool {
 }
 
 /// What doctor asks of setup, which itself ends with doctor's checks.
-pub trait Setup {
-    fn applied_mode(&self) -> Result<Option<Mode>>;
-    fn obstacles(&self) -> Vec<String>;
+pub struct Setup {
+    pub applied_mode: fn() -> Result<Option<Mode>>,
+    pub obstacles: fn() -> Vec<String>,
 }
 
 /// It also holds the node against what setup has applied.
-pub fn examine_as_set_up(setup: &dyn Setup, may_ask_controller: bool) -> Result<Report> {
-    let (mut report, applied) = (examine(may_ask_controller), setup.applied_mode()?);
+pub fn examine_as_set_up(setup: &Setup, may_ask_controller: bool) -> Result<Report> {
+    let (mut report, applied) = (examine(may_ask_controller), (setup.applied_mode)()?);
     let is_untouched = applied.is_none() && report.mode.is_none() && !fence::is_enabled();
     if is_untouched {
-        report.findings = before_setup(may_ask_controller.then(|| setup.obstacles()));
+        report.findings = before_setup(may_ask_controller.then(setup.obstacles));
     } else if let Some((applied, found)) =
         applied.zip(report.mode).filter(|(applied, found)| applied != found)
     {
@@ -156,20 +156,15 @@ fn examine_fence(report: &mut Findings) {
     let open: Vec<_> =
         fence::open_cgroups().iter().map(|cgroup| cgroup.path.display().to_string()).collect();
     if !open.is_empty() {
-        report.problem(
-            Check::Fence,
-            format!("users can open GPUs outside jobs, in {}", open.join(", ")),
-            fix,
-        );
+        let message = format!("users can open GPUs outside jobs, in {}", open.join(", "));
+        report.problem(Check::Fence, message, fix);
     }
     if Version::of_this_node() == Version::V1
         && systemd_release().is_some_and(|release| release < FIRST_THAT_LEAVES_PROCESSES)
     {
-        report.advice(
-        Check::Fence,
-        "this systemd puts the open sessions of exempt accounts back behind the fence at each daemon-reload",
-        format!("run systemctl reload {} afterwards, or log in again", fence::SERVICE),
-    );
+        let message = "this systemd puts the open sessions of exempt accounts back behind the fence at each daemon-reload";
+        let fix = format!("run systemctl reload {} afterwards, or log in again", fence::SERVICE);
+        report.advice(Check::Fence, message, fix);
     }
     if !fence::is_enabled() {
         let fix = format!("run systemctl enable {}", fence::SERVICE);
@@ -213,10 +208,7 @@ fn examine_logind(report: &mut Findings) {
     {
         let message =
             "logind has RemoveIPC on, so logging out deletes the shared memory of the user's jobs";
-        report.advice(
-            Check::RemoveIpc,
-            message,
-            "set RemoveIPC=no in logind.conf.d, and restart systemd-logind",
-        );
+        let fix = "set RemoveIPC=no in logind.conf.d, and restart systemd-logind";
+        report.advice(Check::RemoveIpc, message, fix);
     }
 }

@@ -13,22 +13,17 @@ pub fn examine_module(
     settings: &Settings,
 ) {
     if !installed::pam_module_exists(pam::MODULE) {
-        report.problem(
-            Check::Pam,
-            format!("{} is not among PAM's modules", pam::MODULE),
-            "reinstall gpuguard",
-        );
+        let message = format!("{} is not among PAM's modules", pam::MODULE);
+        report.problem(Check::Pam, message, "reinstall gpuguard");
     }
     for Located { file, rule, .. } in stack.iter().filter(|line| line.rule.runs(pam::MODULE)) {
         let fix = format!("mend the line in {}", file.display());
         match Options::parse(&rule.arguments) {
             Err(why) => report.problem(Check::Pam, why, fix),
             Ok(_) if !gpuguard_root::serve::pam_line_applies(&rule.arguments, service) => {
-                report.problem(
-                    Check::Pam,
-                    format!("our {} line does not apply to the service {service}", rule.kind),
-                    fix,
-                );
+                let message =
+                    format!("our {} line does not apply to the service {service}", rule.kind);
+                report.problem(Check::Pam, message, fix);
             }
             Ok(_) => {}
         }
@@ -37,11 +32,8 @@ pub fn examine_module(
         && Version::of_this_node() == Version::V1
         && !stack.iter().any(|line| line.rule.is_fence_line())
     {
-        report.advice(
-            Check::Pam,
-            "without our `fence` line, root's ssh sessions reach no GPU on cgroup v1",
-            SET_UP,
-        );
+        let message = "without our `fence` line, root's ssh sessions reach no GPU on cgroup v1";
+        report.advice(Check::Pam, message, SET_UP);
     }
 }
 
@@ -54,15 +46,9 @@ pub fn examine_account_order(
     let lines = || stack.iter().filter(|line| line.rule.kind == "account");
     let is_ours = |line: &Located| line.rule.runs(pam::MODULE) && line.rule.is_binding();
     if let Some(peer) = lines().find(|line| line.rule.is_peer_in(service)) {
-        report.problem(
-            Check::Pam,
-            format!(
-                "{} in {} moves logins too, perhaps to another job",
-                SCHEDULER.adopting_module.unwrap_or_default(),
-                peer.file.display()
-            ),
-            SET_UP,
-        );
+        let (module, file) = (SCHEDULER.adopting_module.unwrap_or_default(), peer.file.display());
+        let message = format!("{module} in {file} moves logins too, perhaps to another job");
+        report.problem(Check::Pam, message, SET_UP);
     }
     if let Some(position) =
         stack.iter().position(|line| line.rule.kind == "account" && is_ours(line))
@@ -78,19 +64,13 @@ pub fn examine_account_order(
         report.advice(Check::Pam, message, format!("unless that is meant, {SET_UP}"));
     }
     if !lines().any(is_ours) {
-        report.problem(
-            Check::Pam,
-            "no required account line of ours refuses users who have no job",
-            SET_UP,
-        );
+        let message = "no required account line of ours refuses users who have no job";
+        report.problem(Check::Pam, message, SET_UP);
     } else if let Some(early) =
         lines().take_while(|line| !is_ours(line)).find(|line| line.rule.can_end_the_stack())
     {
-        let message = format!(
-            "{} in {} can admit users before our account line runs",
-            early.rule.module,
-            early.file.display()
-        );
+        let (module, file) = (&early.rule.module, early.file.display());
+        let message = format!("{module} in {file} can admit users before our account line runs");
         report.problem(Check::Pam, message, "move our lines above it");
     }
 }
@@ -113,19 +93,14 @@ pub fn examine_session_order(
     if let Some(early) =
         before.iter().find(|line| line.rule.kind == "session" && line.rule.can_end_the_stack())
     {
-        let message = format!(
-            "{} in {} can end the session stack before our line runs",
-            early.rule.module,
-            early.file.display()
-        );
+        let (module, file) = (&early.rule.module, early.file.display());
+        let message = format!("{module} in {file} can end the session stack before our line runs");
         report.problem(Check::Pam, message, "make that line optional");
     }
     if from_ours.first().is_some_and(|ours| !ours.rule.is_binding()) {
-        report.problem(
-            Check::Pam,
-            "our session line is not required, so a login that cannot be confined goes on",
-            SET_UP,
-        );
+        let message =
+            "our session line is not required, so a login that cannot be confined goes on";
+        report.problem(Check::Pam, message, SET_UP);
     }
 }
 
@@ -144,11 +119,8 @@ fn examine_jumps(report: &mut Findings, stack: &[Located], position: usize, sett
                 "{line} can jump over our {} line for users who are not exempt",
                 ours.rule.kind
             );
-            report.problem(
-                Check::Pam,
-                message,
-                format!("shorten that jump, or if setup wrote it, {SET_UP}"),
-            );
+            let fix = format!("shorten that jump, or if setup wrote it, {SET_UP}");
+            report.problem(Check::Pam, message, fix);
         }
     }
 }

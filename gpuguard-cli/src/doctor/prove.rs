@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::{
-    Account, Context, Device, Error, Filter, Gpu, JobId, Result, Settings, Store, Tree, Uid,
-    comma_list, devices_root,
+    Account, Context, Device, Filter, Gpu, JobId, Result, Settings, Store, Tree, Uid, comma_list,
+    devices_root,
 };
 use gpuguard_host::{Check, Findings, installed, output, system};
 use gpuguard_login::Refusal;
@@ -37,10 +37,8 @@ impl ProbeArguments {
         system::require_root()?;
         let (account, settings) = (Account::by_uid(Uid(self.owner))?, Settings::load()?);
         let (store, id) = (Store::of_this_node(), self.job.try_into()?);
-        let (inventory, audited) = (
-            store.inventory()?.unwrap_or_default(),
-            store.job(account.uid, &id)?.filter(|job| job.unfiltered),
-        );
+        let inventory = store.inventory()?.unwrap_or_default();
+        let audited = store.job(account.uid, &id)?.filter(|job| job.unfiltered);
         let checked = CheckedJob::check(self.owner, &id, settings.answer_wait());
         match checked
             .and_then(|job| if audited.is_some() { Ok(()) } else { job.enter(false).map(drop) })
@@ -48,13 +46,7 @@ impl ProbeArguments {
             Err(Failure::Stale(_) | Failure::Ending(_) | Failure::Suspended(_)) => {
                 return output::print_json(&None::<Files>);
             }
-            Err(failure) => {
-                let refusal = Refusal::from(failure);
-                return Err(refusal
-                    .cause()
-                    .cloned()
-                    .unwrap_or(Error(refusal.reason(SCHEDULER.dialect))));
-            }
+            Err(failure) => return Err(Refusal::from(failure).into_error(SCHEDULER.dialect)),
             Ok(()) => {}
         }
         // Audit mode puts no filter on a job, so the probe goes behind the one that it would have.
@@ -88,11 +80,8 @@ pub fn each_job(report: &mut Findings, proofs: &mut Vec<Proof>) -> Result<()> {
                 Ok(Some(files)) => files,
                 Ok(None) => continue,
                 Err(error) => {
-                    report.problem(
-                        Check::Prove,
-                        format!("a login to job {} is refused: {error}", job.id),
-                        fix,
-                    );
+                    let message = format!("a login to job {} is refused: {error}", job.id);
+                    report.problem(Check::Prove, message, fix);
                     continue;
                 }
             };
@@ -102,22 +91,12 @@ pub fn each_job(report: &mut Findings, proofs: &mut Vec<Proof>) -> Result<()> {
             let is_foreign =
                 |file: &&PathBuf| Device::at(file).is_none_or(|file| filter.denies(file.number));
             if let Some(foreign) = reaches.difference(&holds).find(is_foreign) {
-                report.problem(
-                    Check::Prove,
-                    format!(
-                        "a login to job {} reaches {}, which it does not hold",
-                        job.id,
-                        foreign.display()
-                    ),
-                    fix,
-                );
+                let (id, file) = (&job.id, foreign.display());
+                let message = format!("a login to job {id} reaches {file}, which it does not hold");
+                report.problem(Check::Prove, message, fix);
             }
-            if let Some(own) = job
-                .gpus
-                .iter()
-                .flat_map(|gpu| &gpu.devices)
-                .find(|file| !reaches.contains(&file.path))
-            {
+            let mut listed = job.gpus.iter().flat_map(|gpu| &gpu.devices);
+            if let Some(own) = listed.find(|file| !reaches.contains(&file.path)) {
                 let message =
                     format!("a login to job {} cannot open its own {}", job.id, own.path.display());
                 report.advice(Check::Prove, message, "check that file's owner and mode");
@@ -139,10 +118,6 @@ pub fn print(proofs: &[Proof]) {
         [proof.job.to_string(), proof.user.clone(), names(&proof.holds), names(&proof.reaches)]
     };
     if !proofs.is_empty() {
-        output::print_table(
-            "",
-            ["JOB", "USER", "HOLDS", "A LOGIN REACHES"],
-            proofs.iter().map(row),
-        );
+        output::print_table(["JOB", "USER", "HOLDS", "A LOGIN REACHES"], proofs.iter().map(row));
     }
 }

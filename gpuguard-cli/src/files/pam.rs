@@ -83,12 +83,8 @@ impl Rule {
 
     /// The most lines that it can skip.
     pub fn longest_jump(&self) -> usize {
-        self.control
-            .split(['=', ' ', '\t', ']'])
-            .filter_map(|action| action.parse::<u16>().ok())
-            .max()
-            .unwrap_or(0)
-            .into()
+        let actions = self.control.split(['=', ' ', '\t', ']']);
+        actions.filter_map(|action| action.parse::<u16>().ok()).max().unwrap_or(0).into()
     }
 
     /// The last value that it gives an option of the peer's or ours, in lower case.
@@ -117,17 +113,12 @@ impl Rule {
 
     /// Whether it is a pam_succeed_if test that only root and the exempt accounts can pass.
     pub fn passes_only_the_exempt(&self, settings: &Settings) -> bool {
-        let words = self
-            .arguments
-            .iter()
-            .map(String::as_str)
-            .filter(|word| !word.starts_with("quiet") && *word != "debug");
-        let test = words.collect::<Vec<_>>().join(" ");
+        let mut words = self.arguments.clone();
+        words.retain(|word| !word.starts_with("quiet") && word != "debug");
+        let test = words.join(" ");
         let all_among = |names: &str, exempt: &[String]| {
-            names
-                .trim_matches(['[', ']'])
-                .split(':')
-                .all(|name| name == "root" || exempt.iter().any(|its| its == name))
+            let mut names = names.trim_matches(['[', ']']).split(':');
+            names.all(|name| name == "root" || exempt.iter().any(|its| its == name))
         };
         self.runs("pam_succeed_if.so")
             && match test.splitn(3, ' ').collect::<Vec<_>>()[..] {
@@ -184,12 +175,7 @@ pub fn lines_of(file: &Path, text: &str) -> Vec<Located> {
             Some(start) => joined += &format!("{start} "),
             None => {
                 let rule = Rule::parse(&(std::mem::take(&mut joined) + text));
-                rules.extend(rule.map(|rule| Located {
-                    file: file.to_owned(),
-                    line,
-                    level: 0,
-                    rule,
-                }));
+                rules.extend(rule.map(|rule| Located { file: file.into(), line, level: 0, rule }));
                 first = None;
             }
         }

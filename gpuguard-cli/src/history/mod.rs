@@ -12,18 +12,8 @@ use crate::journal::{self, Source, event, time_argument};
 use runs::{End, Run, Runs};
 
 const MAX_JOBS_NAMED: usize = 200;
-const FIELDS: [&str; 10] = [
-    "EVENT",
-    "JOB",
-    "JOB_NAME",
-    "UID",
-    "STARTED_MS",
-    "GPU_INDEX",
-    "GPU_DEVICE",
-    "GPU_UUID",
-    "GPU_PCI",
-    "ADMIN",
-];
+const FIELDS: &str =
+    "EVENT JOB JOB_NAME UID STARTED_MS GPU_INDEX GPU_DEVICE GPU_UUID GPU_PCI ADMIN";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -110,7 +100,7 @@ impl Arguments {
         let is_in_time =
             |run: &Run| run.started_ms <= until && run.ended_ms.is_none_or(|ended| ended >= since);
         let mut runs = Runs::new(|boot| self.source.last_ms_of(boot));
-        self.source.read(&[journal::only_fields(&FIELDS)], matches, |entry| {
+        self.source.read(&[journal::only_fields(FIELDS)], matches, |entry| {
             runs.take_in(&entry).into_iter().filter(is_in_time).try_for_each(&mut visit)
         })?;
         let unended = runs.finish(|run| self.source.is_this_node() && !is_running_here(run));
@@ -178,15 +168,9 @@ fn print(run: &Run) {
         output::say(&format!("  GPU {}: {}", gpu.idx, comma_list(known).replace(',', "  ")));
     }
     for login in &run.logins {
-        let whose = login
-            .admin
-            .as_ref()
-            .map_or(String::new(), |admin| format!(", by {admin} with gpuguard enter"));
-        output::say(&format!(
-            "  Login at {}, pid {}{whose}",
-            sys::local_time(login.at_ms),
-            login.pid
-        ));
+        let admin = login.admin.iter().map(|admin| format!(", by {admin} with gpuguard enter"));
+        let (at, whose) = (sys::local_time(login.at_ms), admin.collect::<String>());
+        output::say(&format!("  Login at {at}, pid {}{whose}", login.pid));
     }
 }
 

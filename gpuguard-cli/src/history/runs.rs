@@ -89,11 +89,8 @@ impl<F: Fn(&str) -> Option<u64>> Runs<F> {
             }
             LOGIN | ENTER => open.get_mut(job).into_iter().for_each(|run| {
                 let pid = entry.field("_PID").parse().unwrap_or(0);
-                run.logins.push(Login {
-                    at_ms: entry.at_ms(),
-                    pid,
-                    admin: known(entry.own("ADMIN")),
-                });
+                let admin = known(entry.own("ADMIN"));
+                run.logins.push(Login { at_ms: entry.at_ms(), pid, admin });
             }),
             _ => {}
         }

@@ -1,8 +1,8 @@
 //! A job's end, which may be heard of twice, late or not at all.
 
-use gpuguard_core::{Result, Store, Tree, Version, now_ms};
+use gpuguard_core::{End, Result, Store, Tree, Version, now_ms};
 use gpuguard_guard::ending;
-use gpuguard_guard::notices::{self, End};
+use gpuguard_guard::notices;
 use gpuguard_pbs::claim::Claim;
 use gpuguard_pbs::event::Event;
 use gpuguard_pbs::installation::Installation;

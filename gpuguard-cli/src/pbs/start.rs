@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use gpuguard_core::gpu::variables::{MASKS, masks};
 use gpuguard_core::{
-    Account, Cgroup, Cgroups, Context, Filter, Gpu, Inventory, JobRecord, Result, Settings, Store,
-    Tree, Version, comma_list, fail, now_ms,
+    Account, Cgroup, Cgroups, Context, End, Filter, Gpu, Inventory, JobRecord, Result, Settings,
+    Store, Tree, Version, comma_list, fail, now_ms,
 };
-use gpuguard_guard::notices::End;
+
 use gpuguard_host::output;
 use gpuguard_pbs::claim::Claim;
 use gpuguard_pbs::event::{Event, seconds};
@@ -116,13 +116,11 @@ fn free_cards(
         end::sweep(store, pbs, None);
         let mut holders = Claim::all();
         holders.retain(|claim| !claim.gpus.is_empty());
-        let mut free = inventory.gpus.clone();
-        free.retain(|gpu| holders.iter().all(|claim| !claim.gpus.contains(&gpu.idx)));
-        if let Some(picked) =
-            cards::pick(free.iter().map(|gpu| (gpu.idx, cards::numa_node(gpu))), count)
+        let is_free = |gpu: &&Gpu| holders.iter().all(|claim| !claim.gpus.contains(&gpu.idx));
+        let free = || inventory.gpus.iter().filter(is_free);
+        if let Some(picked) = cards::pick(free().map(|gpu| (gpu.idx, cards::numa_node(gpu))), count)
         {
-            free.retain(|gpu| picked.contains(&gpu.idx));
-            return Ok(free);
+            return Ok(inventory.gpus_among(&picked));
         }
         if Instant::now() > deadline || count > inventory.gpus.len() {
             // A later hook has refused such a job, without an event. A sweep will soon free its cards.
@@ -131,17 +129,14 @@ fn free_cards(
                     && claim.logins().pids().is_empty()
                     && pbs.jobs().is_some_and(|jobs| !jobs.contains(&claim.job))
             };
-            if count
-                <= free.len()
-                    + holders.iter().filter(|it| is_void(it)).map(|it| it.gpus.len()).sum::<usize>()
-            {
+            let (free, all) = (free().count(), inventory.gpus.len());
+            let void: usize = holders.iter().filter(|it| is_void(it)).map(|it| it.gpus.len()).sum();
+            if count <= free + void {
                 fail!("its GPUs are still set aside for a job that did not start; {PASSING}");
             }
-            let (free, all, held) =
-                (free.len(), inventory.gpus.len(), holders.iter().map(|claim| &claim.job));
+            let held = comma_list(holders.iter().map(|claim| &claim.job));
             fail!(
-                "it needs {count} of the {all} GPUs there and {free} are free; the jobs that hold some are [{}]",
-                comma_list(held)
+                "it needs {count} of the {all} GPUs there and {free} are free; the jobs that hold some are [{held}]"
             );
         }
         std::thread::sleep(Duration::from_millis(250));
@@ -150,20 +145,19 @@ fn free_cards(
 
 /// Moves the task's starter in, and prints its masks as JSON. It goes by the claim, so it needs no record.
 pub fn launch(claim: &Claim, starter: u32) -> Result<()> {
-    if !claim.tasks().directory().exists() {
+    if !claim.tasks().exists() {
         return Ok(());
     }
     claim.tasks().add_process(starter)?;
     if Version::of_this_node() == Version::V1 {
         // The stock hook has confined the task, and has set its mask.
-        if !claim.devices().directory().exists() {
+        if !claim.devices().exists() {
             return Ok(());
         }
         claim.devices().add_process(starter)?;
     }
     let inventory = cards::inventory();
-    let mut gpus = inventory.gpus.clone();
-    gpus.retain(|gpu| claim.gpus.contains(&gpu.idx));
+    let gpus = inventory.gpus_among(&claim.gpus);
     let mut variables: BTreeMap<&str, Option<String>> = MASKS.map(|name| (name, None)).into();
     let own = masks(&gpus, &inventory.vendors(), Settings::load().unwrap_or_default().gpu_ids);
     variables.extend(own.into_iter().map(|(name, value)| (name, Some(value))));

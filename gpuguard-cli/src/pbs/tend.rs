@@ -64,7 +64,7 @@ pub fn fence_pbs_mom(pbs: &Installation, inventory: &Inventory) -> Result<()> {
         return Ok(());
     }
     // Such a job may have no process here just now, and start one later.
-    let is_audited = |claim: &Claim| claim.is_running() && !claim.tasks().directory().exists();
+    let is_audited = |claim: &Claim| claim.is_running() && !claim.tasks().exists();
     if !doctor::jobs_from_before(pbs).is_empty() || Claim::all().iter().any(is_audited) {
         return Ok(());
     }

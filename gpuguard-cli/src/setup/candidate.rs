@@ -16,10 +16,8 @@ pub fn check_settings(file: &Path) -> Result<()> {
     let check = |bytes| -> Result<()> {
         let settings = Settings::parse(&text::exact(bytes)?)?;
         lines::check_names(&settings)?;
-        settings
-            .fence_units
-            .iter()
-            .try_for_each(|name| Unit::parse(name, SCHEDULER.dialect).map(drop))
+        let mut units = settings.fence_units.iter();
+        units.try_for_each(|name| Unit::parse(name, SCHEDULER.dialect).map(drop))
     };
     check(bytes.cannot_at("read", file)?).cannot_at("use", file)?;
     output::say(&format!("{} is valid.", file.display()));

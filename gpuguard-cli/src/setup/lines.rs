@@ -45,12 +45,8 @@ pub fn check_names(settings: &Settings) -> Result<()> {
 pub fn force_command(settings: &Settings, helper: &Path) -> String {
     let quoted =
         |pattern: String| if pattern.contains(' ') { format!("\"{pattern}\"") } else { pattern };
-    let users = quoted(
-        settings
-            .exempt_users
-            .iter()
-            .fold("*,!root".to_owned(), |all, name| format!("{all},!{name}")),
-    );
+    let exempt: String = settings.exempt_users.iter().map(|name| format!(",!{name}")).collect();
+    let users = quoted(format!("*,!root{exempt}"));
     let groups = match settings.exempt_groups.is_empty() {
         true => String::new(),
         false => format!(

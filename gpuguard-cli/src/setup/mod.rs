@@ -106,12 +106,9 @@ impl Arguments {
         let is_at_work = || self.offline || doctor::examine(false).is_healthy();
         outcome.changed =
             !outcome.changes.is_empty() || (self.json || !self.apply) && !is_at_work();
-        let options: String = self
-            .scheduler
-            .iter()
-            .map(|it| format!(" --scheduler {it}"))
-            .chain(self.offline.then(|| " --offline".into()))
-            .collect();
+        let mut options: String =
+            self.scheduler.iter().map(|it| format!(" --scheduler {it}")).collect();
+        options.extend(self.offline.then_some(" --offline"));
         match (self.apply, outcome.changed) {
             (true, _) => return apply(&plan, &now, earlier, self.offline),
             (false, true) => output::say(&format!(
@@ -146,17 +143,10 @@ fn plan(earlier: Option<&Undo>, mode: Option<Mode>, is_offline: bool) -> Result<
     Ok((node, plan))
 }
 
-pub struct AsSaved;
-
-impl doctor::Setup for AsSaved {
-    fn applied_mode(&self) -> Result<Option<Mode>> {
-        Ok(Undo::load()?.map(|undo| undo.mode))
-    }
-
-    fn obstacles(&self) -> Vec<String> {
-        plan(None, None, false).map_or_else(|error| vec![error.0], |(_, plan)| plan.obstacles)
-    }
-}
+pub const AS_SAVED: doctor::Setup = doctor::Setup {
+    applied_mode: || Ok(Undo::load()?.map(|undo| undo.mode)),
+    obstacles: || plan(None, None, false).map_or_else(|it| vec![it.0], |(_, plan)| plan.obstacles),
+};
 
 fn apply(plan: &Plan, before: &State, earlier: Option<Undo>, is_offline: bool) -> Result<()> {
     // First, so that --undo works even after a crash half way.
@@ -168,18 +158,11 @@ fn apply(plan: &Plan, before: &State, earlier: Option<Undo>, is_offline: bool) -
             .map(|()| format!("A node that boots this image will be in {mode} mode.")),
         false => state.bring_up().and_then(|()| verify(mode)),
     };
-    match verdict {
-        Ok(verdict) => {
-            output::say(&verdict);
-            Ok(())
-        }
-        Err(error) => {
-            output::warn(&format!("{error}; rolling back"));
-            before.fall_back_to().cannot("roll back; mend that, then run gpuguard setup --undo")?;
-            earlier.map_or_else(|| plan.undo.discard(), |earlier| earlier.save())?;
-            fail!("setup failed, and the node is as it was")
-        }
-    }
+    let Err(error) = verdict.map(|verdict| output::say(&verdict)) else { return Ok(()) };
+    output::warn(&format!("{error}; rolling back"));
+    before.fall_back_to().cannot("roll back; mend that, then run gpuguard setup --undo")?;
+    earlier.map_or_else(|| plan.undo.discard(), |earlier| earlier.save())?;
+    fail!("setup failed, and the node is as it was")
 }
 
 fn verify(mode: Mode) -> Result<String> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::{marked, pam};
-use gpuguard_core::{Result, Store, fail};
+use gpuguard_core::{Result, Store, fail, paths_in};
 use gpuguard_host::files::Edited;
 use gpuguard_host::{Disk, Files, installed, output, system};
 
@@ -45,7 +45,7 @@ impl PackageHook {
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
                 if system::set_enabled(METRICS_TIMER, false)? && system::systemd_is_running() {
-                    system::run("systemctl", &["stop", METRICS_TIMER])?;
+                    system::systemctl(&["stop", METRICS_TIMER])?;
                 }
                 if saved.is_some() {
                     return take_back(saved, false).map(drop);
@@ -143,8 +143,7 @@ fn refuse_while_in_use(saved: Option<&Undo>) -> Result<()> {
 
 /// Each service's file, and those that it includes. A name with a dot is taken for a backup.
 fn pam_files(files: &dyn Files) -> impl Iterator<Item = PathBuf> {
-    let entries = std::fs::read_dir(pam::DIRECTORY).into_iter().flatten().flatten();
-    let services = entries.map(|entry| entry.path()).filter(|file| file.extension().is_none());
+    let services = paths_in(pam::DIRECTORY).filter(|file| file.extension().is_none());
     services.flat_map(move |service| {
         let stack = pam::stack(&service.to_string_lossy(), files).unwrap_or_default();
         stack.into_iter().map(|found| found.file).chain([service])

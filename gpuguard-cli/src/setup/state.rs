@@ -74,47 +74,28 @@ impl State {
     }
 
     pub fn changes_from(&self, now: &Self) -> Changes {
-        let diff = |file: &PathBuf, old: &Option<String>, new: &Option<String>| {
-            let name = |text: &Option<String>| {
-                text.as_ref().map_or("/dev/null".into(), |_| file.to_string_lossy())
-            };
-            let diff = similar::TextDiff::from_lines(
-                old.as_deref().unwrap_or_default(),
-                new.as_deref().unwrap_or_default(),
-            );
-            (old != new).then(|| {
-                (file.clone(), diff.unified_diff().header(&name(old), &name(new)).to_string())
-            })
-        };
-        let (helper, switch) = (installed::helper(), |on| if on { "enable" } else { "disable" });
-        let module = if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" };
-        let commands = [
-            (
-                self.setuid != now.setuid,
-                format!("chmod u{}s {}", if self.setuid { '+' } else { '-' }, helper.display()),
-            ),
-            (self.policy != now.policy, format!("semodule {module}")),
-            (
-                self.fence != now.fence,
-                format!("systemctl {} --now {}", switch(self.fence), fence::SERVICE),
-            ),
-            (
-                self.audit_timer != now.audit_timer,
-                format!("systemctl {} --now {AUDIT_TIMER}", switch(self.audit_timer)),
-            ),
-        ];
-        Changes {
-            files: self
-                .files
-                .iter()
-                .zip(now.files.values())
-                .filter_map(|((file, (_, new)), (_, old))| diff(file, old, new))
-                .collect(),
-            commands: commands
-                .into_iter()
-                .filter_map(|(differs, command)| differs.then_some(command))
-                .collect(),
+        let mut changes = Changes::default();
+        for ((file, (_, new)), (_, old)) in self.files.iter().zip(now.files.values()) {
+            let [from, to] = [old, new]
+                .map(|text| text.as_ref().map_or("/dev/null".into(), |_| file.to_string_lossy()));
+            let [before, after] = [old, new].map(|text| text.as_deref().unwrap_or_default());
+            if old != new {
+                let diff = similar::TextDiff::from_lines(before, after);
+                changes
+                    .files
+                    .insert(file.clone(), diff.unified_diff().header(&from, &to).to_string());
+            }
         }
+        let mut run = |differs: bool, command| changes.commands.extend(differs.then_some(command));
+        let (helper, sign) = (installed::helper(), if self.setuid { '+' } else { '-' });
+        let module = if self.policy { "--install gpuguard.cil" } else { "--remove gpuguard" };
+        let switch =
+            |on, unit| format!("systemctl {} --now {unit}", if on { "enable" } else { "disable" });
+        run(self.setuid != now.setuid, format!("chmod u{sign}s {}", helper.display()));
+        run(self.policy != now.policy, format!("semodule {module}"));
+        run(self.fence != now.fence, switch(self.fence, fence::SERVICE));
+        run(self.audit_timer != now.audit_timer, switch(self.audit_timer, AUDIT_TIMER));
+        changes
     }
 
     /// For an image. It asks nothing of systemd but to make links, and the next boot does the rest.
@@ -131,13 +112,13 @@ impl State {
     /// Jobs have their records before any login depends on them.
     pub fn bring_up(&self) -> Result<()> {
         self.write(Reader::Gpuguard)?;
-        self.set_systemd()?;
+        self.put_in_force(Reader::Systemd)?;
         if self.policy {
             selinux::load()?;
         }
         (SCHEDULER.start_recording)(self.write(Reader::Scheduler)?)?;
-        self.set_logind()?;
-        self.set_bus()?;
+        self.put_in_force(Reader::Logind)?;
+        self.write(Reader::Podman).and_then(|_| self.put_in_force(Reader::Bus))?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
@@ -155,9 +136,9 @@ impl State {
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
             self.set_audit_timer(),
-            self.set_bus(),
-            self.set_logind(),
-            self.set_systemd(),
+            self.write(Reader::Podman).and_then(|_| self.put_in_force(Reader::Bus)),
+            self.put_in_force(Reader::Logind),
+            self.put_in_force(Reader::Systemd),
             if self.policy { Ok(()) } else { selinux::unload() },
             self.write(Reader::Scheduler)
                 .and_then(|changed| if changed { (SCHEDULER.restore)() } else { Ok(()) }),
@@ -165,35 +146,27 @@ impl State {
         steps.into_iter().collect()
     }
 
-    fn set_systemd(&self) -> Result<()> {
-        if self.write(Reader::Systemd)? && system::systemd_is_running() {
-            system::run("systemctl", &["daemon-reload"])?;
-        }
-        Ok(())
-    }
-
-    fn set_logind(&self) -> Result<()> {
-        if self.write(Reader::Logind)? {
-            // This makes it read its files again. One that is not running will read them anyway.
-            let _ = system::run("systemctl", &["kill", "--signal=HUP", "systemd-logind"]);
+    /// Writes `reader`'s files, and has it read them if they have changed.
+    fn put_in_force(&self, reader: Reader) -> Result<()> {
+        if self.write(reader)? {
+            match reader {
+                Reader::Systemd if system::systemd_is_running() => {
+                    system::systemctl(&["daemon-reload"])?
+                }
+                Reader::Bus if system::systemd_is_running() => bus::reload(),
+                // One that is not running will read its files anyway.
+                Reader::Logind => {
+                    drop(system::systemctl(&["kill", "--signal=HUP", "systemd-logind"]))
+                }
+                _ => {}
+            }
         }
         Ok(())
     }
 
     fn set_audit_timer(&self) -> Result<()> {
         if system::set_enabled(AUDIT_TIMER, self.audit_timer)? && system::systemd_is_running() {
-            system::run(
-                "systemctl",
-                &[if self.audit_timer { "start" } else { "stop" }, AUDIT_TIMER],
-            )?;
-        }
-        Ok(())
-    }
-
-    fn set_bus(&self) -> Result<()> {
-        self.write(Reader::Podman)?;
-        if self.write(Reader::Bus)? && system::systemd_is_running() {
-            bus::reload();
+            system::systemctl(&[if self.audit_timer { "start" } else { "stop" }, AUDIT_TIMER])?;
         }
         Ok(())
     }
@@ -205,9 +178,8 @@ impl State {
             self.files.iter().filter(|(_, (reader, _))| *reader == Reader::Sshd).peekable();
         if files.peek().is_some() {
             let sshd = Sshd::ask().cannot("validate sshd's new configuration")?;
-            let is_unread =
-                |file| sshd.loaded_at().is_some_and(|loaded| system::modified(file) > Some(loaded));
-            if changed || files.any(|(file, _)| is_unread(file)) {
+
+            if changed || files.any(|(file, _)| sshd.has_not_read(file)) {
                 sshd.reload()?;
             }
         }

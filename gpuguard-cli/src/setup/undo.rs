@@ -46,11 +46,9 @@ impl Undo {
 
     fn decode(text: &str) -> Result<Self> {
         let value: serde_json::Value = serde_json::from_str(text).cannot("parse it")?;
-        if value["format"] != FORMAT {
-            fail!(
-                "it has format {}, and this release of gpuguard reads format {FORMAT}",
-                value["format"]
-            );
+        let format = &value["format"];
+        if *format != FORMAT {
+            fail!("it has format {format}, and this release of gpuguard reads format {FORMAT}");
         }
         serde_json::from_value(value).cannot("parse it")
     }
@@ -83,13 +81,10 @@ impl Undo {
         if let Some(saved) = saved.filter(|saved| saved.written == now) {
             return Ok(saved.original.clone());
         }
-        let unmarked = || {
-            Error(format!(
-                "{} has a BEGIN or END gpuguard line without its partner; mend that by hand",
-                file.display()
-            ))
+        let Some(plain) = marked::without_blocks(text) else {
+            let file = file.display();
+            fail!("{file} has a BEGIN or END gpuguard line without its partner; mend that by hand")
         };
-        let plain = marked::without_blocks(text).ok_or_else(unmarked)?;
         let was_only_ours = plain.is_empty()
             && !text.is_empty()
             && saved.is_none_or(|saved| saved.original.is_none());
@@ -132,12 +127,9 @@ impl Undo {
     }
 
     pub fn planned_state(&self) -> State {
-        let files = self
-            .files
-            .iter()
-            .map(|(file, saved)| (file.clone(), (saved.reader, saved.written.clone())));
+        let files = self.files.clone().into_iter();
         State {
-            files: files.collect(),
+            files: files.map(|(file, saved)| (file, (saved.reader, saved.written))).collect(),
             setuid: self.mode == Mode::ForceCommand,
             fence: self.mode != Mode::Audit,
             policy: selinux::is_enabled() || self.is_for_an_image && selinux::is_on_at_boot(),

@@ -13,7 +13,7 @@ use std::process::Command;
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::gpu::variables::MASKS;
 use gpuguard_core::{
-    Account, Cgroup, Context, Device, Error, JobRecord, Named, Result, Settings, Store, fail,
+    Account, Cgroup, Context, Error, Gpu, JobRecord, Named, Result, Settings, Store, fail,
 };
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::environment::Environment;
@@ -84,7 +84,7 @@ impl Arguments {
     fn as_the_job(&self, job: &JobRecord, step: Option<&str>, is_task: bool) -> Result<Command> {
         let own = Environment(std::env::vars_os().collect());
         let mut reachable = job.gpus.clone();
-        reachable.retain(|gpu| gpu.devices.iter().all(Device::is_reachable));
+        reachable.retain(Gpu::is_reachable);
         let ids = Settings::load()?.gpu_ids;
         let (_, mut ours) = variables_for(job, &reachable, step, SCHEDULER.dialect, ids);
         // A task is not behind our filter, and may reach more. Only the scheduler's masks fit there.

@@ -69,8 +69,12 @@ impl Sshd {
         self.user.get("pamservicename").unwrap_or("sshd")
     }
 
+    pub fn has_not_read(&self, file: &Path) -> bool {
+        self.loaded_at().is_some_and(|loaded| system::modified(file) > Some(loaded))
+    }
+
     /// When the listener last read its files. It writes its pid anew each time.
-    pub fn loaded_at(&self) -> Option<SystemTime> {
+    fn loaded_at(&self) -> Option<SystemTime> {
         system::modified(Path::new(self.root.get("pidfile")?))
     }
 
@@ -88,32 +92,25 @@ impl Sshd {
         let file = |path: &Option<String>| {
             json!(path.as_ref().filter(|path| !path.eq_ignore_ascii_case("none")))
         };
-        let pairs = [
-            ("authorized_keys_files", json!(files), json!(settings.authorized_keys_files)),
-            (
-                "trusted_user_ca_keys",
-                json!(self.user.get("trustedusercakeys")),
-                file(&settings.trusted_user_ca_keys),
-            ),
-            (
-                "authorized_principals_file",
-                json!(self.user.get("authorizedprincipalsfile")),
-                file(&settings.authorized_principals_file),
-            ),
-            (
-                "permit_user_rc",
-                json!(self.user.is_on("permituserrc")),
-                json!(settings.permit_user_rc),
-            ),
+        // Most have sshd's own names, with underscores.
+        let name = |key: &str| key.replace('_', "");
+        let path =
+            |key, ours| Mirrored { key, sshds: json!(self.user.get(&name(key))), ours: file(ours) };
+        let switch = |key, of: &Directives, ours: bool| Mirrored {
+            key,
+            sshds: json!(of.is_on(&name(key))),
+            ours: json!(ours),
+        };
+        let (sshds, ours) = (json!(files), json!(settings.authorized_keys_files));
+        let all = [
+            Mirrored { key: "authorized_keys_files", sshds, ours },
+            path("trusted_user_ca_keys", &settings.trusted_user_ca_keys),
+            path("authorized_principals_file", &settings.authorized_principals_file),
+            switch("permit_user_rc", &self.user, settings.permit_user_rc),
             // Ordinary users have it on for the helper's sake.
-            (
-                "expose_auth_info",
-                json!(self.root.is_on("exposeauthinfo")),
-                json!(settings.expose_auth_info),
-            ),
+            switch("expose_auth_info", &self.root, settings.expose_auth_info),
         ];
-        let all = pairs.into_iter().map(|(key, sshds, ours)| Mirrored { key, sshds, ours });
-        all.filter(|key| key.sshds != key.ours).collect()
+        all.into_iter().filter(|key| key.sshds != key.ours).collect()
     }
 
     /// Returns once the listener has its new configuration. Open logins are other processes.
@@ -124,7 +121,7 @@ impl Sshd {
         // A listener that got its socket from systemd may have closed it, and would die of a reload.
         let has_socket = system::unit_is(&unit.replace(".service", ".socket"), "is-active");
         let restarts = has_socket && system::unit_property(unit, "KillMode")? == "process";
-        system::run("systemctl", &[if restarts { "restart" } else { "reload" }, unit])?;
+        system::systemctl(&[if restarts { "restart" } else { "reload" }, unit])?;
         system::wait_until(|| match before.is_none() || self.loaded_at() > before {
             true => Ok(()),
             false => Err(Error(format!("{unit} did not come back from its reload"))),

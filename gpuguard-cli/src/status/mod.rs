@@ -9,8 +9,8 @@ use std::time::Duration;
 use gpuguard_cli::SCHEDULER;
 use gpuguard_core::gpu::variables::{mask_name, ordinal};
 use gpuguard_core::{
-    Account, Cgroup, Device, Exemptions, Gpu, Idx, IdxSet, Inventory, JobId, JobRecord, Phase,
-    Process, QueuedJob, Result, SavedChoice, Settings, Store, Uid, comma_list,
+    Account, Cgroup, Exemptions, Gpu, Idx, IdxSet, Inventory, JobId, JobRecord, Phase, Process,
+    QueuedJob, Result, SavedChoice, Settings, Store, Uid, comma_list,
 };
 use gpuguard_host::{installed, output, system};
 use gpuguard_login::servers;
@@ -143,12 +143,8 @@ impl Report {
         }
         report.warnings.extend(hidden_gpus(&inventory));
         if caller != Uid::ROOT {
-            report.warnings.extend(servers::elsewhere(
-                caller,
-                &records,
-                current,
-                SCHEDULER.dialect,
-            ));
+            let servers = servers::elsewhere(caller, &records, current, SCHEDULER.dialect);
+            report.warnings.extend(servers);
         }
         report.logins = logins(caller, &records);
         Ok(report)
@@ -174,6 +170,7 @@ impl Job {
             .shortfall
             .as_ref()
             .map(|why| format!("its logins may have fewer GPUs than it holds, because {why}"));
+        let step = |id: &String, gpus: &IdxSet| Step { id: id.clone(), gpus: gpus.clone() };
         let shown = |gpu: &Gpu| ShownGpu {
             idx: gpu.idx,
             devices: gpu.devices.iter().map(|device| device.path.clone()).collect(),
@@ -192,11 +189,7 @@ impl Job {
             started_ms: record.started_ms,
             time_left: queued.map(|job| job.time_left.clone()),
             gpus: record.gpus.iter().map(shown).collect(),
-            steps: record
-                .steps
-                .iter()
-                .map(|(id, step)| Step { id: id.clone(), gpus: step.gpus.clone() })
-                .collect(),
+            steps: record.steps.iter().map(|(id, its)| step(id, &its.gpus)).collect(),
             notes: surplus.into_iter().chain(shortfall).collect(),
         }
     }
@@ -221,13 +214,8 @@ fn assignment(shell: &str, name: &str, value: &str) -> String {
 /// Site guides tell people to export the node's own numbers, which name nothing behind a filter.
 fn hidden_gpus(inventory: &Inventory) -> Vec<String> {
     let of_vendor = |vendor| {
-        let count = inventory
-            .gpus
-            .iter()
-            .filter(|gpu| {
-                gpu.vendor == Some(vendor) && gpu.devices.iter().all(Device::is_reachable)
-            })
-            .count();
+        let of_vendor = inventory.gpus.iter().filter(|gpu| gpu.vendor == Some(vendor));
+        let count = of_vendor.filter(|gpu| gpu.is_reachable()).count();
         let (name, right) = (mask_name(vendor), comma_list(0..count));
         let value = std::env::var(name).ok()?;
         let is_past_the_end = |id: &str| id.trim().parse::<usize>().is_ok_and(|id| id >= count);

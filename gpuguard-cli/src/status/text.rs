@@ -17,14 +17,11 @@ pub fn print(report: &Report) {
     }
     if !report.pending.is_empty() {
         let row = |job: &Pending| {
-            [
-                job.member.clone().unwrap_or(job.id.clone()),
-                format!("{:.40}", job.name),
-                job.state.clone(),
-            ]
+            let id = job.member.clone().unwrap_or(job.id.clone());
+            [id, format!("{:.40}", job.name), job.state.clone()]
         };
         let (shown, more) = report.pending.split_at(report.pending.len().min(MAX_PENDING_SHOWN));
-        print_table("", ["WAITING", "NAME", "STATE"], shown.iter().map(row));
+        print_table(["WAITING", "NAME", "STATE"], shown.iter().map(row));
         if !more.is_empty() {
             say(&format!("and {} more", more.len()));
         }
@@ -35,7 +32,7 @@ pub fn print(report: &Report) {
             let job = login.job.as_ref().map_or("not adopted".into(), ToString::to_string);
             [login.user.clone(), login.pid.to_string(), login.command.clone(), job]
         };
-        print_table("", ["LOGIN", "PID", "COMMAND", "JOB"], report.logins.iter().map(row));
+        print_table(["LOGIN", "PID", "COMMAND", "JOB"], report.logins.iter().map(row));
     }
     report.warnings.iter().for_each(|warning| say(&format!("Warning: {warning}")));
 }
@@ -51,20 +48,13 @@ fn print_job(job: &Job) {
     let known = |text: &Option<String>| text.clone().unwrap_or("-".into());
     let row = |gpu: &ShownGpu| {
         let files = comma_list(gpu.devices.iter().map(|path| path.display()));
-        [
-            gpu.idx.to_string(),
-            files,
-            gpu.ordinal.to_string(),
-            known(&gpu.kind),
-            known(&gpu.uuid),
-            known(&gpu.pci),
-        ]
+        let [kind, uuid, pci] = [&gpu.kind, &gpu.uuid, &gpu.pci].map(known);
+        [format!("  {}", gpu.idx), files, gpu.ordinal.to_string(), kind, uuid, pci]
     };
     match job.gpus.is_empty() {
         true => say("  No GPU."),
         false => print_table(
-            "  ",
-            ["IDX", "DEVICE", "CUDA", "TYPE", "UUID", "PCI"],
+            ["  IDX", "DEVICE", "CUDA", "TYPE", "UUID", "PCI"],
             job.gpus.iter().map(row),
         ),
     }

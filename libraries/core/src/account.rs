@@ -16,6 +16,11 @@ impl Account {
             .ok_or_else(|| Error(format!("no account has uid {uid}")))
     }
 
+    /// The dash tells a shell that it is a login's.
+    pub fn login_shells_name(&self) -> OsString {
+        OsString::from_iter(["-".as_ref(), self.shell.file_name().unwrap_or_default()])
+    }
+
     pub fn by_name(name: &str) -> Result<Self> {
         passwd::user_by_name(name.as_ref())
             .cannot(format_args!("look up user {name:?}"))?

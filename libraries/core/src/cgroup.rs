@@ -34,8 +34,15 @@ pub trait Tree: Clone {
     fn child(&self, name: impl AsRef<Path>) -> Self;
     /// Empty where the cgroup has gone.
     fn children(&self) -> Vec<Self>;
+    /// Those whose names begin with `prefix`.
+    fn children_called(&self, prefix: &str) -> Vec<Self> {
+        self.children().into_iter().filter(|child| child.name().starts_with(prefix)).collect()
+    }
     fn name(&self) -> &str;
     fn pids(&self) -> Vec<u32>;
+    fn exists(&self) -> bool;
+    /// Whether it is in a hierarchy by which schedulers find the processes of a job.
+    fn tracks_jobs(&self) -> bool;
     fn create(&self) -> Result<()>;
     fn remove(&self) -> Result<()>;
 
@@ -70,9 +77,9 @@ pub trait Tree: Clone {
     fn remove_orphans(&self, prefix: &str) {
         let is_orphan = |child: &&Self| {
             let pid = child.name().rsplit('_').next().and_then(|pid| pid.parse().ok());
-            child.name().starts_with(prefix) && !pid.is_some_and(crate::processes::exists)
+            !pid.is_some_and(crate::processes::exists)
         };
-        self.children().iter().filter(is_orphan).for_each(Self::remove_subtree);
+        self.children_called(prefix).iter().filter(is_orphan).for_each(Self::remove_subtree);
     }
 }
 
@@ -96,6 +103,14 @@ impl Tree for Cgroup {
     fn pids(&self) -> Vec<u32> {
         let text = self.read("cgroup.procs").unwrap_or_default();
         text.lines().filter_map(|line| line.parse().ok()).collect()
+    }
+
+    fn tracks_jobs(&self) -> bool {
+        self.hierarchy.is_empty() || self.has_controller("freezer")
+    }
+
+    fn exists(&self) -> bool {
+        self.directory().exists()
     }
 
     fn create(&self) -> Result<()> {

@@ -22,6 +22,10 @@ pub struct Range {
 }
 
 impl Range {
+    fn up_to(major: u32, last: u32, whole_major: bool) -> Self {
+        Self { major, first: 0, last, whole_major }
+    }
+
     fn contains(&self, number: DeviceNumber) -> bool {
         self.major == number.major && (self.first..=self.last).contains(&number.minor)
     }
@@ -46,20 +50,10 @@ impl Filter {
             inventory.devices().find(|device| device.path.starts_with("/dev/nvidia-caps"));
         let caps_major = caps_major.or(listed_caps.map(|device| device.number.major));
         let mut denied = vec![
-            Range {
-                major: NVIDIA_MAJOR,
-                first: 0,
-                last: NVIDIA_LAST_GPU_MINOR,
-                whole_major: false,
-            },
-            Range { major: DRM_MAJOR, first: 0, last: LAST_DRM_MINOR, whole_major: true },
+            Range::up_to(NVIDIA_MAJOR, NVIDIA_LAST_GPU_MINOR, false),
+            Range::up_to(DRM_MAJOR, LAST_DRM_MINOR, true),
         ];
-        denied.extend(caps_major.map(|major| Range {
-            major,
-            first: 0,
-            last: LAST_CAPS_MINOR,
-            whole_major: true,
-        }));
+        denied.extend(caps_major.map(|major| Range::up_to(major, LAST_CAPS_MINOR, true)));
         for &Device { number, .. } in inventory.devices() {
             if !denied.iter().any(|range| range.contains(number)) {
                 let DeviceNumber { major, minor } = number;
@@ -121,10 +115,6 @@ impl Filter {
     pub fn closed_files(&self, inventory: &Inventory) -> Vec<Device> {
         let files =
             Drivers::of_this_node().device_files().into_iter().chain(inventory.devices().cloned());
-        files
-            .filter(|device| self.denies(device.number))
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect()
+        Vec::from_iter(BTreeSet::from_iter(files.filter(|device| self.denies(device.number))))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::str::FromStr;
 
 pub use gpuguard_root::record::JobId;
 use serde::{Deserialize, Serialize};
@@ -18,7 +17,7 @@ impl Uid {
 }
 
 /// A GPU's position in the scheduler's list for this node. It is not a device minor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Idx(pub u32);
 
 pub type IdxSet = BTreeSet<Idx>;
@@ -40,22 +39,14 @@ impl DeviceNumber {
     }
 }
 
-impl FromStr for DeviceNumber {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.split_once(':').map(|(major, minor)| (major.parse(), minor.parse())) {
-            Some((Ok(major), Ok(minor))) => Ok(Self { major, minor }),
-            _ => fail!("{text:?} is not major:minor"),
-        }
-    }
-}
-
 impl TryFrom<String> for DeviceNumber {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        text.parse()
+        match text.split_once(':').map(|(major, minor)| (major.parse(), minor.parse())) {
+            Some((Ok(major), Ok(minor))) => Ok(Self { major, minor }),
+            _ => fail!("{text:?} is not major:minor"),
+        }
     }
 }
 
@@ -95,7 +86,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_device_number_is_read_back(major: u32, minor: u32) {
-            prop_assert_eq!(format!("{major}:{minor}").parse(), Ok(DeviceNumber { major, minor }));
+            prop_assert_eq!(format!("{major}:{minor}").try_into(), Ok(DeviceNumber { major, minor }));
         }
     }
 }

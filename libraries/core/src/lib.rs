@@ -4,6 +4,7 @@
 mod account;
 mod cgroup;
 mod dialect;
+mod directory;
 mod filter;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
@@ -22,6 +23,7 @@ pub mod text;
 pub use account::{Account, Exemptions};
 pub use cgroup::{Cgroup, Tree, Version, devices_root, own_devices_cgroups};
 pub use dialect::Dialect;
+pub use directory::paths_in;
 pub use error::{Context, Error, Result, if_present};
 pub use filter::{Filter, Range};
 pub use gpu::{Device, Gpu, Inventory, Vendor};
@@ -29,7 +31,7 @@ pub use gpuguard_root::{error, fail};
 pub use ids::{DeviceNumber, Idx, IdxSet, JobId, Uid, comma_list};
 pub use processes::Process;
 pub use queue::{Phase, QueuedJob};
-pub use record::{Cgroups, JobRecord, Named, Step, Supervisor, UNLIMITED_MS, now_ms};
+pub use record::{Cgroups, End, JobRecord, Named, Step, Supervisor, UNLIMITED_MS, now_ms};
 pub use settings::{GpuIds, NoJobPolicy, Settings};
 pub use store::{SavedChoice, Store};
 pub use text::{printable, span};

@@ -34,10 +34,7 @@ impl Process {
     }
 
     pub fn with_pid(pid: u32) -> Option<Self> {
-        Self::parse(
-            pid,
-            &String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/status")).ok()?),
-        )
+        Self::parse(pid, &text(pid, "status")?)
     }
 
     /// The kernel escapes line breaks in the name, so no line of `status` can be forged.
@@ -67,14 +64,8 @@ impl Process {
 
     /// A field of /proc/PID/stat, by its number in proc(5). The name, which is the second, may hold anything.
     fn statistic(&self, number: usize) -> Option<u64> {
-        let stat = std::fs::read(format!("/proc/{}/stat", self.pid)).ok()?;
-        String::from_utf8_lossy(&stat)
-            .rsplit(')')
-            .next()?
-            .split_whitespace()
-            .nth(number - 3)?
-            .parse()
-            .ok()
+        let stat = text(self.pid, "stat")?;
+        stat.rsplit(')').next()?.split_whitespace().nth(number - 3)?.parse().ok()
     }
 
     pub fn program(&self) -> Option<PathBuf> {
@@ -82,13 +73,17 @@ impl Process {
     }
 }
 
+/// A file of /proc/PID, in which the process may have chosen any bytes.
+pub fn text(pid: u32, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}")).ok()?).into())
+}
+
 pub fn exists(pid: u32) -> bool {
     std::fs::exists(format!("/proc/{pid}")).unwrap_or(false)
 }
 
 fn pids() -> impl Iterator<Item = u32> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    crate::paths_in("/proc").filter_map(|path| path.file_name()?.to_str()?.parse().ok())
 }
 
 #[cfg(test)]

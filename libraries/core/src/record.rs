@@ -57,6 +57,19 @@ pub struct Step {
     pub gpus: IdxSet,
 }
 
+/// Why a job ends.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum End {
+    TimeLimit,
+    Cancelled,
+    Preempted,
+    Requeued,
+    NodeFailure,
+    Failed,
+    Finished,
+    Unexplained,
+}
+
 impl JobRecord {
     pub fn idx_set(&self) -> IdxSet {
         self.gpus.iter().map(|gpu| gpu.idx).collect()

@@ -66,10 +66,9 @@ impl Default for Settings {
             exempt_groups: Vec::new(),
             fence_units: Vec::new(),
             sftp_server: None,
-            authorized_keys_files: vec![
-                ".ssh/authorized_keys".into(),
-                ".ssh/authorized_keys2".into(),
-            ],
+            authorized_keys_files: [".ssh/authorized_keys", ".ssh/authorized_keys2"]
+                .map(String::from)
+                .into(),
             trusted_user_ca_keys: None,
             authorized_principals_file: None,
             permit_user_rc: true,
@@ -104,17 +103,15 @@ impl Settings {
         let settings: Self = table
             .try_into()
             .map_err(|error: toml::de::Error| Error(error.to_string().trim().replace('\n', " ")))?;
-        if !(1..=60).contains(&settings.answer_seconds) {
-            fail!("`stepd_timeout_seconds` must be from 1 to 60");
-        }
-        if settings.start_wait_seconds > 60 {
-            fail!("`start_wait_seconds` must be from 0 to 60");
-        }
-        if !(1..=60).contains(&settings.caller_wait_seconds) {
-            fail!("`caller_wait_seconds` must be from 1 to 60");
-        }
-        if settings.warning_minutes > 1440 {
-            fail!("`warning_minutes` must be from 0 to 1440");
+        for (key, value, least, most) in [
+            ("stepd_timeout_seconds", settings.answer_seconds, 1, 60),
+            ("start_wait_seconds", settings.start_wait_seconds, 0, 60),
+            ("caller_wait_seconds", settings.caller_wait_seconds, 1, 60),
+            ("warning_minutes", settings.warning_minutes, 0, 1440),
+        ] {
+            if !(least..=most).contains(&value) {
+                fail!("`{key}` must be from {least} to {most}");
+            }
         }
         if settings.sftp_server.as_ref().is_some_and(|path| !path.is_absolute()) {
             fail!("`sftp_server` must be an absolute path");

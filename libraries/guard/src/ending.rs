@@ -85,11 +85,8 @@ pub fn kill_all_in(job: &JobId, cgroups: &[Cgroup]) {
             return log::error!("processes of job {job} would not end");
         }
         // Where the kernel has this file, no fork escapes and no reused pid is hit.
-        if !cgroups
-            .iter()
-            .filter(|cgroup| exists(cgroup))
-            .all(|cgroup| cgroup.write("cgroup.kill", "1").is_ok())
-        {
+        let mut existing = cgroups.iter().filter(|cgroup| cgroup.exists());
+        if !existing.all(|cgroup| cgroup.write("cgroup.kill", "1").is_ok()) {
             for pid in pids.into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())) {
                 let _ = kill_process(pid, Signal::KILL);
             }
@@ -104,7 +101,7 @@ fn tidy(cgroup: &Cgroup) -> Result<()> {
         return cgroup.remove();
     }
     let is_empty = || pids_in(std::slice::from_ref(cgroup)).is_empty();
-    match cgroup.hierarchy.is_empty() && exists(cgroup) && is_empty() {
+    match cgroup.hierarchy.is_empty() && cgroup.exists() && is_empty() {
         true => v2::clear(cgroup),
         false => Ok(()),
     }
@@ -117,11 +114,7 @@ pub(crate) fn login_pids(record: &JobRecord) -> Vec<u32> {
 
 /// The record's cgroups that hold every login, and never the supervisor itself.
 fn tracking(record: &JobRecord) -> Vec<Cgroup> {
-    let theirs = record
-        .cgroups
-        .adopted
-        .iter()
-        .filter(|cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer"));
+    let theirs = record.cgroups.adopted.iter().filter(|cgroup| cgroup.tracks_jobs());
     let ours = record.cgroups.joined.iter().filter(|cgroup| is_ours(cgroup));
     theirs.chain(ours).cloned().collect()
 }
@@ -132,8 +125,4 @@ pub(crate) fn is_ours(cgroup: &Cgroup) -> bool {
 
 fn pids_in(cgroups: &[Cgroup]) -> Vec<u32> {
     cgroups.iter().flat_map(Cgroup::subtree).flat_map(|cgroup| cgroup.pids()).collect()
-}
-
-fn exists(cgroup: &Cgroup) -> bool {
-    cgroup.directory().exists()
 }

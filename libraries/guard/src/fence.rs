@@ -25,11 +25,7 @@ const PIN: &str = FENCE_PIN;
 /// The cgroup of each running unit among `units`, in the hierarchy that decides on devices.
 pub fn cgroups_of(units: &[Unit]) -> Vec<Cgroup> {
     let devices = devices_root();
-    let tracked = if devices.hierarchy.is_empty() {
-        devices.clone()
-    } else {
-        Cgroup::new("name=systemd", "/")
-    };
+    let tracked = Cgroup::new(if devices.hierarchy.is_empty() { "" } else { "name=systemd" }, "/");
     let found = tracked.find_units(&|name| units.iter().any(|unit| unit.has_cgroup_called(name)));
     found.into_iter().map(|cgroup| Cgroup::new(&devices.hierarchy, cgroup.path)).collect()
 }
@@ -80,7 +76,7 @@ pub fn is_fenced(cgroup: &Cgroup) -> bool {
 fn was_raised(cgroup: &Cgroup) -> bool {
     match Version::of_this_node() {
         Version::V2 => v2::is_applied(cgroup).unwrap_or(false),
-        Version::V1 => cgroup.child(PIN).directory().exists(),
+        Version::V1 => cgroup.child(PIN).exists(),
     }
 }
 

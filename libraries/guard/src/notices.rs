@@ -4,26 +4,15 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use gpuguard_core::sys::thread;
-use gpuguard_core::{Account, Dialect, Exemptions, JobRecord, Named, Process, Settings, span};
+use gpuguard_core::{
+    Account, Dialect, End, Exemptions, JobRecord, Named, Process, Settings, processes, span,
+};
 
 use crate::terminals::{Terminal, tell};
 
 const WRITING_PATIENCE: Duration = Duration::from_secs(1);
 /// For sshd to pass the line on. In PAM mode sshd is in the job, and the first signal ends it.
 const DELIVERY: Duration = Duration::from_secs(1);
-
-/// Why a job ends.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum End {
-    TimeLimit,
-    Cancelled,
-    Preempted,
-    Requeued,
-    NodeFailure,
-    Failed,
-    Finished,
-    Unexplained,
-}
 
 pub fn warn(job: &JobRecord, terminals: &[Terminal], left_ms: u64) {
     let (job, left) = (job.label(), span(left_ms));
@@ -74,8 +63,7 @@ pub fn tell_if_exempt(
     let Some(job) = jobs.first().filter(|_| is_exempt) else { return true };
     let Some(login) = Process::of_user(terminal.owner).find(is_the_login) else { return false };
     // sshd puts a dash before the name of a shell that has no command.
-    let words = std::fs::read(format!("/proc/{}/cmdline", login.pid)).unwrap_or_default();
-    if words.starts_with(b"-")
+    if processes::text(login.pid, "cmdline").is_some_and(|words| words.starts_with('-'))
         && dialect.job_of(&login.cgroups(), jobs).is_none()
         && terminal.is_news("exempt", login.pid.into())
     {

@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use gpuguard_core::{JobRecord, Store, Uid, now_ms, printable};
+use gpuguard_core::{JobRecord, Store, Uid, now_ms, paths_in, printable};
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
 use crate::ending;
@@ -32,24 +33,19 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn all() -> Vec<Self> {
-        let entries = std::fs::read_dir(DIRECTORY).into_iter().flatten().flatten();
-        let describe = |entry: std::fs::DirEntry| {
-            Some(Self::described(
-                entry.file_name().to_str()?.parse().ok()?,
-                &entry.metadata().ok()?,
-            ))
+        let describe = |path: PathBuf| {
+            let number = path.file_name()?.to_str()?.parse().ok()?;
+            Some(Self::described(number, &path.symlink_metadata().ok()?))
         };
-        entries.filter_map(describe).collect()
+        paths_in(DIRECTORY).filter_map(describe).collect()
     }
 
     /// Those of `all` that are the job owner's, and the standard input of a login's process.
     pub fn of_logins(job: &JobRecord, all: &[Self]) -> Vec<Self> {
         let inputs: BTreeSet<_> =
             ending::login_pids(job).into_iter().filter_map(input_of).collect();
-        all.iter()
-            .filter(|it| it.owner == job.owner && inputs.contains(&it.file))
-            .copied()
-            .collect()
+        let is_a_logins = |it: &Self| it.owner == job.owner && inputs.contains(&it.file);
+        all.iter().copied().filter(is_a_logins).collect()
     }
 
     /// Whether it may still be waiting for its shell.

@@ -65,9 +65,8 @@ pub fn lift(cgroup: &Cgroup) -> Result<()> {
 /// Takes back what `keep_inherited` and `apply` attached to a cgroup that had no program before.
 pub fn clear(cgroup: &Cgroup) -> Result<()> {
     with_directory(cgroup, "detach the device filters from", |directory| {
-        bpf::attached(directory.as_fd())?
-            .into_iter()
-            .try_for_each(|id| bpf::detach(directory.as_fd(), bpf::open(id)?.as_fd()))
+        let mut all = bpf::attached(directory.as_fd())?.into_iter();
+        all.try_for_each(|id| bpf::detach(directory.as_fd(), bpf::open(id)?.as_fd()))
     })
 }
 

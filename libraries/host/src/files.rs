@@ -1,6 +1,5 @@
 //! Other programs' configuration, as it is on disk or as it would be, with its includes followed.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gpuguard_core::{Context, Result, fail, if_present, text};
@@ -70,25 +69,6 @@ impl<F: Fn(&Path) -> Result<Option<String>>> Files for Edited<'_, F> {
     }
 }
 
-/// Each path with its text, for tests.
-impl Files for BTreeMap<&str, &str> {
-    fn bytes(&self, file: &Path) -> Result<Option<Vec<u8>>> {
-        Ok(self.get(&*file.to_string_lossy()).map(|text| text.as_bytes().to_vec()))
-    }
-
-    fn exists(&self, path: &Path) -> bool {
-        self.keys().any(|file| Path::new(file).starts_with(path))
-    }
-
-    fn matching(&self, pattern: &Path) -> Vec<PathBuf> {
-        self.keys().map(PathBuf::from).filter(|file| matches(pattern, file)).collect()
-    }
-
-    fn resolved(&self, file: &Path) -> PathBuf {
-        file.to_owned()
-    }
-}
-
 pub fn matches(pattern: &Path, file: &Path) -> bool {
     glob::Pattern::new(&pattern.to_string_lossy()).is_ok_and(|pattern| pattern.matches_path(file))
 }
@@ -127,6 +107,8 @@ pub fn follow<T, C>(
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     #[test]

@@ -1,5 +1,7 @@
 //! What doctor finds. docs/troubleshooting.md lists the checks.
 
+use std::fmt::Display;
+
 use gpuguard_core::Result;
 use serde::Serialize;
 
@@ -51,21 +53,15 @@ pub enum Level {
 }
 
 impl Findings {
-    pub fn add(
-        &mut self,
-        check: Check,
-        level: Level,
-        message: impl Into<String>,
-        fix: impl Into<String>,
-    ) {
-        self.0.push(Finding { check, level, message: message.into(), fix: fix.into() });
+    pub fn add(&mut self, check: Check, level: Level, message: impl Display, fix: impl Display) {
+        self.0.push(Finding { check, level, message: message.to_string(), fix: fix.to_string() });
     }
 
-    pub fn problem(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+    pub fn problem(&mut self, check: Check, message: impl Display, fix: impl Display) {
         self.add(check, Level::Problem, message, fix);
     }
 
-    pub fn advice(&mut self, check: Check, message: impl Into<String>, fix: impl Into<String>) {
+    pub fn advice(&mut self, check: Check, message: impl Display, fix: impl Display) {
         self.add(check, Level::Advice, message, fix);
     }
 

@@ -4,6 +4,8 @@
 pub mod command;
 pub mod files;
 mod findings;
+#[cfg(any(test, feature = "fixtures"))]
+mod fixtures;
 pub mod installed;
 pub mod output;
 mod retry;

@@ -36,20 +36,17 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 
 /// Lines up the columns of `rows` under `heading`.
 pub fn print_table<const COLUMNS: usize>(
-    indent: &str,
     heading: [&str; COLUMNS],
     rows: impl Iterator<Item = [String; COLUMNS]>,
 ) {
-    let rows: Vec<_> = [heading.map(str::to_owned)]
-        .into_iter()
-        .chain(rows.map(|row| row.map(|cell| printable(&cell))))
-        .collect();
+    let rows = rows.map(|row| row.map(|cell| printable(&cell)));
+    let rows = Vec::from_iter([heading.map(str::to_owned)].into_iter().chain(rows));
     let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
     for row in &rows {
         let cells: String =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        print(&format!("{indent}{}\n", cells.trim_end()));
+        print(&format!("{}\n", cells.trim_end()));
     }
 }

@@ -39,7 +39,8 @@ pub fn set_apart(
     read_only: &[PathBuf],
 ) -> io::Result<()> {
     let entrance = entrance.map(|path| OpenOptions::new().write(true).open(path)).transpose()?;
-    let (read_only, mut every_cpu) = (c_strings(read_only)?, CpuSet::new());
+    let read_only = read_only.iter().map(|path| CString::new(path.as_os_str().as_bytes()));
+    let (read_only, mut every_cpu) = (read_only.collect::<Result<Vec<_>, _>>()?, CpuSet::new());
     (0..CpuSet::MAX_CPU).for_each(|cpu| every_cpu.set(cpu));
     // SAFETY: between fork and exec the child makes only system calls, on memory prepared before.
     unsafe {
@@ -93,8 +94,4 @@ pub fn leave_keyring() -> io::Result<()> {
     let joined =
         unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, no_name) };
     gpuguard_root::sys::check(joined).map(drop)
-}
-
-fn c_strings(paths: &[impl AsRef<Path>]) -> io::Result<Vec<CString>> {
-    paths.iter().map(|path| Ok(CString::new(path.as_ref().as_os_str().as_bytes())?)).collect()
 }

@@ -27,9 +27,7 @@ pub fn caller() -> Uid {
 /// For a process that has one thread, and nothing left to do as root.
 pub fn become_user(account: &Account) -> std::io::Result<()> {
     use rustix::thread::{Gid, set_thread_gid, set_thread_groups};
-    set_thread_groups(
-        &passwd::groups_of(account)?.into_iter().map(Gid::from_raw).collect::<Vec<_>>(),
-    )?;
+    set_thread_groups(&Vec::from_iter(passwd::groups_of(account)?.into_iter().map(Gid::from_raw)))?;
     set_thread_gid(Gid::from_raw(account.gid))?;
     gpuguard_root::sys::give_up_root(account.uid.0)
 }
@@ -54,6 +52,10 @@ pub fn program(name: &str) -> Command {
     program
 }
 
+pub fn systemctl(arguments: &[&str]) -> Result<()> {
+    run("systemctl", arguments).map(drop)
+}
+
 pub fn unit_property(unit: &str, property: &str) -> Result<String> {
     Ok(run("systemctl", &["show", "--value", "-p", property, unit])?.trim().to_owned())
 }
@@ -65,11 +67,11 @@ pub fn systemd_is_running() -> bool {
 
 /// In a chroot systemctl says yes to any `question`, such as `is-active`.
 pub fn unit_is(unit: &str, question: &str) -> bool {
-    systemd_is_running() && run("systemctl", &[question, unit]).is_ok()
+    systemd_is_running() && systemctl(&[question, unit]).is_ok()
 }
 
 pub fn is_enabled(unit: &str) -> bool {
-    run("systemctl", &["is-enabled", unit]).is_ok()
+    systemctl(&["is-enabled", unit]).is_ok()
 }
 
 /// It works in a chroot too. Gives whether that was a change.
@@ -77,8 +79,7 @@ pub fn set_enabled(unit: &str, enabled: bool) -> Result<bool> {
     if enabled == is_enabled(unit) {
         return Ok(false);
     }
-    run("systemctl", &["--no-reload", if enabled { "enable" } else { "disable" }, unit])
-        .map(|_| true)
+    systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }, unit]).map(|()| true)
 }
 
 /// Tries `check` until it passes. If it never does, its last error is the cause.

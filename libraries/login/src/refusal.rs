@@ -54,6 +54,11 @@ impl Refusal {
         }
     }
 
+    /// For root, who is shown the cause and not the advice to tell root.
+    pub fn into_error(self, dialect: &Dialect) -> Error {
+        self.cause().cloned().unwrap_or_else(|| Error(self.reason(dialect)))
+    }
+
     /// The user's text is in it: escape it.
     #[rustfmt::skip]
     pub fn reason(&self, dialect: &Dialect) -> String {

@@ -71,7 +71,7 @@ impl Claim {
     }
 
     pub fn is_running(&self) -> bool {
-        self.running().directory().exists()
+        self.running().exists()
     }
 
     /// Only on v1, and only where the stock hook has made none.
@@ -103,7 +103,7 @@ pub fn running_jobs() -> Vec<RunningJob> {
     let inventory = cards::inventory();
     let describe = |claim: Claim| RunningJob {
         cgroup: claim.cgroup(),
-        gpus: inventory.gpus.iter().filter(|gpu| claim.gpus.contains(&gpu.idx)).cloned().collect(),
+        gpus: inventory.gpus_among(&claim.gpus),
         id: claim.job,
         owner: claim.owner,
     };

@@ -38,11 +38,8 @@ pub fn examine(report: &mut Findings, may_ask_server: bool) {
         if settings.lines().any(restricts) {
             let message =
                 "pbs_mom has $restrict_user on, and kills the logins that it does not know";
-            report.advice(
-                PBS,
-                message,
-                "turn it off in mom_priv/config, since gpuguard does its work",
-            );
+            let fix = "turn it off in mom_priv/config, since gpuguard does its work";
+            report.advice(PBS, message, fix);
         }
         examine_jobs(report, &pbs);
         Ok(())
@@ -103,38 +100,26 @@ pub fn examine_count(report: &mut Findings, pbs: &Installation) {
 fn examine_hook(report: &mut Findings, pbs: &Installation, stock: Option<&StockHook>) {
     let directory = pbs.mom_priv().join("hooks");
     let Some(hook) = Hook::read(&directory, OURS).filter(Hook::is_enabled) else {
-        return report.problem(
-            Check::Plugin,
-            "this node does not have gpuguard's hook, or it is disabled",
-            INSTALL,
-        );
+        let message = "this node does not have gpuguard's hook, or it is disabled";
+        return report.problem(Check::Plugin, message, INSTALL);
     };
     let events = hook.get("event").unwrap_or_default();
     if let Some(missing) = EVENTS.iter().find(|event| !events.contains(*event)) {
-        report.problem(
-            Check::Plugin,
-            format!("gpuguard's hook does not run at {missing}"),
-            INSTALL,
-        );
+        let message = format!("gpuguard's hook does not run at {missing}");
+        report.problem(Check::Plugin, message, INSTALL);
     }
     if stock.is_some_and(|stock| stock.order >= hook.order()) {
         report.problem(Check::Plugin, "gpuguard's hook does not run after pbs_cgroups", INSTALL);
     }
     if hook.get("fail_action").is_some_and(|action| action != "none") {
-        report.advice(
-            Check::Plugin,
-            "gpuguard's hook has a fail_action, which can take this node offline",
-            INSTALL,
-        );
+        let message = "gpuguard's hook has a fail_action, which can take this node offline";
+        report.advice(Check::Plugin, message, INSTALL);
     }
     if std::fs::read(directory.join(format!("{OURS}.PY"))).ok()
         != std::fs::read(installed::pbs_hook()).ok()
     {
-        report.advice(
-            Check::Plugin,
-            "the hook is not the one that this node's gpuguard ships",
-            INSTALL,
-        );
+        let message = "the hook is not the one that this node's gpuguard ships";
+        report.advice(Check::Plugin, message, INSTALL);
     }
 }
 
@@ -149,20 +134,14 @@ fn examine_jobs(report: &mut Findings, pbs: &Installation) {
             let message = format!(
                 "job {job} has ended, and its processes have not yet given up IDX [{gpus}]"
             );
-            report.advice(
-                Check::Records,
-                message,
-                "if that lasts, look for a process that is stuck in the kernel",
-            );
+            let fix = "if that lasts, look for a process that is stuck in the kernel";
+            report.advice(Check::Records, message, fix);
         } else if !has_record(claim) {
             let message = format!(
                 "job {job} is confined but has no usable record, so its owner cannot log in"
             );
-            report.advice(
-                Check::Records,
-                message,
-                "check that /run has room, and see pbs_mom's log",
-            );
+            let fix = "check that /run has room, and see pbs_mom's log";
+            report.advice(Check::Records, message, fix);
         }
     }
 }

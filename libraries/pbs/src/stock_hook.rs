@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use gpuguard_core::gpu::driver::{Drivers, NVIDIA_LAST_GPU_MINOR, NVIDIA_MAJOR};
-use gpuguard_core::{Cgroup, Context, DeviceNumber, Gpu, Inventory, JobId, Result};
+use gpuguard_core::{Cgroup, Context, DeviceNumber, Gpu, Inventory, JobId, Result, Tree};
 use gpuguard_host::system;
 use serde_json::Value;
 
@@ -39,7 +39,7 @@ impl StockHook {
     pub fn cgroup(&self, hierarchy: &str, job: &JobId) -> Option<Cgroup> {
         let prefix = self.settings["cgroup_prefix"].as_str().unwrap_or("pbs_jobs");
         Some(Cgroup::new(hierarchy, format!("/{prefix}.service/jobid/{job}")))
-            .filter(|it| it.directory().exists())
+            .filter(|it| it.exists())
     }
 
     /// The cards that it has allowed the job, each with any MIG files that it has allowed too.
@@ -47,7 +47,7 @@ impl StockHook {
         let given = read_json(self.directory.join("hook_data").join(job.as_str()))?;
         let rules = given["devices"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let numbers: Vec<DeviceNumber> =
-            rules.filter_map(|rule| rule.split(' ').nth(1)?.parse().ok()).collect();
+            rules.filter_map(|rule| rule.split(' ').nth(1)?.to_owned().try_into().ok()).collect();
         let mut gpus = inventory.gpus.clone();
         gpus.retain(|gpu| gpu.devices.iter().all(|file| numbers.contains(&file.number)));
         let mut instances = Drivers::of_this_node().device_files();

@@ -20,11 +20,8 @@ impl Allocation {
         ask_controller: impl FnOnce(&Inventory) -> Result<Verdict>,
     ) -> Self {
         let Some(inventory) = inventory else {
-            return Self::of(
-                &Inventory::default(),
-                &IdxSet::new(),
-                Some("slurmd did not report this node's GPUs"),
-            );
+            let shortfall = Some("slurmd did not report this node's GPUs".into());
+            return Self { gpus: Vec::new(), shortfall };
         };
         if inventory.gpus.is_empty() || prolog.as_ref().is_some_and(IdxSet::is_empty) {
             return Self::of(inventory, &IdxSet::new(), None);
@@ -48,11 +45,8 @@ impl Allocation {
             }
             Err(error) => {
                 log::error!("{error}");
-                Self::of(
-                    inventory,
-                    &certain,
-                    Some("the Slurm controller did not say which it holds"),
-                )
+                let reason = "the Slurm controller did not say which it holds";
+                Self::of(inventory, &certain, Some(reason))
             }
         }
     }
@@ -68,8 +62,7 @@ impl Allocation {
     }
 
     fn of(inventory: &Inventory, held: &IdxSet, shortfall: Option<&str>) -> Self {
-        let gpus: Vec<Gpu> =
-            inventory.gpus.iter().filter(|gpu| held.contains(&gpu.idx)).cloned().collect();
+        let gpus = inventory.gpus_among(held);
         let unknown =
             (gpus.len() < held.len()).then_some("Slurm gave it a GPU that slurmd did not report");
         Self { gpus, shortfall: shortfall.or(unknown).map(str::to_owned) }

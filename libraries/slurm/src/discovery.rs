@@ -88,7 +88,7 @@ fn spool(configuration: &Path) -> Result<PathBuf> {
 /// disagree with `Cores=` and drop a card, which would shift every later IDX.
 fn cgroup_with_every_cpu() -> Result<Option<Cgroup>> {
     if Version::of_this_node() == Version::V1 {
-        return Ok(Some(Cgroup::new("cpuset", "/")).filter(|top| top.directory().exists()));
+        return Ok(Some(Cgroup::new("cpuset", "/")).filter(|top| top.exists()));
     }
     // Beside our unit, it has the same controllers and none of the limits.
     let Some(own) = Cgroup::all_of("self")?.into_iter().find(|cgroup| cgroup.hierarchy.is_empty())

@@ -68,50 +68,37 @@ fn examine_settings(report: &mut Findings, site: &Site, has_asked: bool) -> Resu
     let open_steps = "so the jobs' own steps can open every GPU";
     let loaded = Store::of_this_node().inventory()?.and_then(|inventory| inventory.constrained);
     if loaded == Some(false) || site.settings.is_ok() && !constrains_devices(&site.directory)? {
-        report.problem(
-            Check::ConstrainDevices,
-            format!("ConstrainDevices is off, {open_steps}"),
-            "set ConstrainDevices=yes in cgroup.conf, and restart slurmd",
-        );
+        let message = format!("ConstrainDevices is off, {open_steps}");
+        let fix = "set ConstrainDevices=yes in cgroup.conf, and restart slurmd";
+        report.problem(Check::ConstrainDevices, message, fix);
     }
     match &site.settings {
         Ok(running) => {
             unmet_requirements(running)
                 .for_each(|(message, fix)| report.problem(SLURM, message, fix));
             if running.lists("prologflags", "runinjob") {
-                report.advice(
-                    SLURM,
-                    "under PrologFlags=RunInJob, a job that has lost its slurmstepd stays completing, and its logins go on",
-                    "take RunInJob out, or clear such a job as docs/troubleshooting.md says",
-                );
+                let message = "under PrologFlags=RunInJob, a job that has lost its slurmstepd stays completing, and its logins go on";
+                let fix = "take RunInJob out, or clear such a job as docs/troubleshooting.md says";
+                report.advice(SLURM, message, fix);
             }
             if !running.lists("taskplugin", "cgroup") {
                 let fix =
                     "add task/cgroup to TaskPlugin in slurm.conf, and restart slurmctld and slurmd";
-                report.problem(
-                    Check::ConstrainDevices,
-                    format!("Slurm runs without task/cgroup, {open_steps}"),
-                    fix,
-                );
+                let message = format!("Slurm runs without task/cgroup, {open_steps}");
+                report.problem(Check::ConstrainDevices, message, fix);
             }
         }
         Err(_) if !has_asked => {
             let own = with_includes(&site.file).ok().filter(|text| !text.is_empty());
             if own.is_some_and(|text| !Keys::parse(&text).lists("taskplugin", "cgroup")) {
-                report.problem(
-                    Check::ConstrainDevices,
-                    format!("slurm.conf has no task/cgroup, {open_steps}"),
-                    "add it to TaskPlugin",
-                );
+                let message = format!("slurm.conf has no task/cgroup, {open_steps}");
+                report.problem(Check::ConstrainDevices, message, "add it to TaskPlugin");
             }
         }
         // Logins go on without the controller, and only it says for certain where the files are.
         Err(error) => {
-            report.advice(
-                SLURM,
-                format!("Slurm's settings and files were not checked: {error}"),
-                "start slurmctld",
-            );
+            let message = format!("Slurm's settings and files were not checked: {error}");
+            report.advice(SLURM, message, "start slurmctld");
         }
     }
     Ok(())
@@ -125,27 +112,19 @@ fn examine_plugin(report: &mut Findings, site: &Site) -> Result<()> {
                 "upgrade gpuguard, or in its source run: {}",
                 plugin::build_command(&release)
             );
-            report.problem(
-                Check::Release,
-                format!("there is no plugin for Slurm {release}, so new jobs admit no login"),
-                fix,
-            );
+            let message =
+                format!("there is no plugin for Slurm {release}, so new jobs admit no login");
+            report.problem(Check::Release, message, fix);
         }
         Ok(right) if plugin::link().canonicalize().ok() != right.canonicalize().ok() => {
-            report.problem(
-                Check::Release,
-                format!("the plugin for Slurm {release} is not the one in place"),
-                RESTART,
-            );
+            let message = format!("the plugin for Slurm {release} is not the one in place");
+            report.problem(Check::Release, message, RESTART);
         }
         Ok(_) => {}
     }
     if site.settings.is_ok() && !plugin::is_listed(&Disk, &site.plugstack())? {
-        report.problem(
-            Check::Plugin,
-            format!("{} does not load the plugin", site.plugstack().display()),
-            SET_UP,
-        );
+        let message = format!("{} does not load the plugin", site.plugstack().display());
+        report.problem(Check::Plugin, message, SET_UP);
         return Ok(());
     }
     match site.slurmd.loaded_plugin() {
@@ -185,11 +164,8 @@ fn examine_map(report: &mut Findings, site: &Site) -> Result<()> {
                 device.path.display(),
                 device.number
             );
-            report.problem(
-                Check::IdxMap,
-                message,
-                "mend the driver or gres.conf, and restart slurmd",
-            );
+            let fix = "mend the driver or gres.conf, and restart slurmd";
+            report.problem(Check::IdxMap, message, fix);
         }
     }
     let files = Filter::deny_all_gpus(&inventory).except(&inventory.gpus).closed_files(&inventory);
@@ -211,11 +187,9 @@ fn examine_map(report: &mut Findings, site: &Site) -> Result<()> {
 
 fn examine_records(report: &mut Findings) -> Result<()> {
     for job in running::unrecorded_jobs(GRACE_MS)? {
-        report.problem(
-            Check::Records,
-            format!("job {job} is running with no usable record, so its owner cannot log in"),
-            MENDS_ITSELF,
-        );
+        let message =
+            format!("job {job} is running with no usable record, so its owner cannot log in");
+        report.problem(Check::Records, message, MENDS_ITSELF);
     }
     let store = Store::of_this_node();
     for owner in store.owners()? {
@@ -227,18 +201,13 @@ fn examine_records(report: &mut Findings) -> Result<()> {
                         "the record of job {} is stale, since its slurmstepd has gone",
                         job.id
                     );
-                    report.advice(
-                        Check::Records,
-                        message,
-                        "cancel the job if Slurm still lists it",
-                    );
+                    let fix = "cancel the job if Slurm still lists it";
+                    report.advice(Check::Records, message, fix);
                 }
                 Ok(job) => job.shortfall.iter().for_each(|why| {
-                    report.advice(
-                        Check::Records,
-                        format!("logins to job {} may get too few GPUs, because {why}", job.id),
-                        MENDS_ITSELF,
-                    );
+                    let message =
+                        format!("logins to job {} may get too few GPUs, because {why}", job.id);
+                    report.advice(Check::Records, message, MENDS_ITSELF);
                 }),
             }
         }

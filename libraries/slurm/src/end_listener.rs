@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuguard_core::sys::thread;
-use gpuguard_core::{Context, Error, JobRecord, Result};
+use gpuguard_core::{Context, End, Error, JobRecord, Result};
 use gpuguard_root::sys::{peer_of, send};
 
 use crate::extern_step;
@@ -30,18 +30,6 @@ const RESUME: i32 = 11;
 const TASKS: i32 = 14;
 const PROCESSES: i32 = 15;
 
-/// The first of these that arrives is the reason.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Told {
-    Requeued,
-    Preempted,
-    TimeLimit,
-    NodeFailure,
-    Failed,
-    /// It comes before every end, with a reason before it or none.
-    AboutToEnd,
-}
-
 /// It listens until it is dropped.
 ///
 /// It belongs in the job's extern slurmstepd, and must outlive slurmd as a real step does. A slurmd
@@ -52,8 +40,8 @@ pub struct EndListener {
 }
 
 impl EndListener {
-    /// slurmd waits while `on_end` runs, which may be several times.
-    pub fn start(job: &JobRecord, on_end: impl Fn(Told) + Send + Sync + 'static) -> Result<Self> {
+    /// slurmd waits while `on_end` runs, which may be several times. The first has the reason.
+    pub fn start(job: &JobRecord, on_end: impl Fn(End) + Send + Sync + 'static) -> Result<Self> {
         Self::remove_socket(job);
         let path = socket_of(job).ok_or_else(|| Error(format!("job {} is not Slurm's", job.id)))?;
         let start = || {
@@ -83,7 +71,7 @@ fn socket_of(job: &JobRecord) -> Option<PathBuf> {
 }
 
 /// slurmd waits for an answer without a deadline, so each caller has a thread, as at a real step.
-fn serve(listener: &UnixListener, on_end: Arc<dyn Fn(Told) + Send + Sync>) {
+fn serve(listener: &UnixListener, on_end: Arc<dyn Fn(End) + Send + Sync>) {
     loop {
         match listener.accept() {
             Ok((stream, _)) => {
@@ -101,14 +89,14 @@ fn serve(listener: &UnixListener, on_end: Arc<dyn Fn(Told) + Send + Sync>) {
 }
 
 /// The caller hangs up first. It may still be writing, and nss_slurm would let SIGPIPE kill its host.
-fn attend(mut stream: &UnixStream, on_end: impl Fn(Told)) {
+fn attend(mut stream: &UnixStream, on_end: impl Fn(End)) {
     let _ = answer(stream, on_end);
     let _ = stream.shutdown(std::net::Shutdown::Write);
     let _ = io::copy(&mut stream, &mut io::sink());
 }
 
 /// Any other request gets no answer, which Slurm takes for a step that has just gone.
-fn answer(stream: &UnixStream, on_end: impl Fn(Told)) -> io::Result<()> {
+fn answer(stream: &UnixStream, on_end: impl Fn(End)) -> io::Result<()> {
     let number = || {
         let (mut input, mut bytes) = (stream, [0; 4]);
         input.read_exact(&mut bytes).map(|()| i32::from_ne_bytes(bytes))
@@ -129,14 +117,15 @@ fn answer(stream: &UnixStream, on_end: impl Fn(Told)) -> io::Result<()> {
 }
 
 /// A signal that a user sends to a job has flags.
-fn meaning(signal: i32, flags: i32) -> Option<Told> {
+fn meaning(signal: i32, flags: i32) -> Option<End> {
     match (signal, flags) {
-        (993, 0) => Some(Told::Requeued),
-        (994, 0) => Some(Told::Preempted),
-        (996, 0) => Some(Told::TimeLimit),
-        (998, 0) => Some(Told::NodeFailure),
-        (999, 0) => Some(Told::Failed),
-        (18, 0) => Some(Told::AboutToEnd),
+        (993, 0) => Some(End::Requeued),
+        (994, 0) => Some(End::Preempted),
+        (996, 0) => Some(End::TimeLimit),
+        (998, 0) => Some(End::NodeFailure),
+        (999, 0) => Some(End::Failed),
+        // SIGCONT comes before every end, with a reason before it or none.
+        (18, 0) => Some(End::Unexplained),
         _ => None,
     }
 }
@@ -147,7 +136,7 @@ mod tests {
 
     use super::*;
 
-    fn exchange(request: &[i32]) -> (Vec<i32>, Option<Told>) {
+    fn exchange(request: &[i32]) -> (Vec<i32>, Option<End>) {
         let (mut slurmds, ours) = UnixStream::pair().unwrap();
         send(&slurmds, &Vec::from_iter(request.iter().flat_map(|it| it.to_ne_bytes()))).unwrap();
         slurmds.shutdown(std::net::Shutdown::Write).unwrap();
@@ -178,7 +167,7 @@ mod tests {
 
     #[test]
     fn only_slurms_own_signals_are_an_end() {
-        assert_eq!(exchange(&[77, SIGNAL, 996, 0, 0, 0]), (vec![77, 0, 0], Some(Told::TimeLimit)));
+        assert_eq!(exchange(&[77, SIGNAL, 996, 0, 0, 0]), (vec![77, 0, 0], Some(End::TimeLimit)));
         assert_eq!(exchange(&[77, SIGNAL, 18, 8, 0, 1000]), (vec![77, 0, 0], None));
         assert_eq!(exchange(&[77, SIGNAL, 10, 0, 0, 1000]), (vec![77, 0, 0], None));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gpuguard_core::{
     Cgroup, Cgroups, Context, Error, JobId, JobRecord, Process, Result, Supervisor, Tree, Uid,
-    Version, fail, own_devices_cgroups,
+    Version, fail, own_devices_cgroups, paths_in,
 };
 use gpuguard_root::adopter::Adopter;
 use gpuguard_root::slurm::Address;
@@ -90,11 +90,8 @@ impl ExternStep {
                 (_, None) => {}
             }
         }
-        if !cgroups
-            .adopted
-            .iter()
-            .any(|cgroup| version == Version::V2 || cgroup.has_controller("freezer"))
-        {
+        let tracks = |cgroup: &Cgroup| version == Version::V2 || cgroup.has_controller("freezer");
+        if !cgroups.adopted.iter().any(tracks) {
             fail!("Slurm does not track the job in a cgroup: set ProctrackType=proctrack/cgroup");
         }
         Ok(cgroups)
@@ -147,18 +144,9 @@ fn bound_path(line: &str) -> Option<PathBuf> {
 pub fn search_for_logins(owner: Uid, job: &JobId, unique_id: Option<&str>) -> Vec<Cgroup> {
     let by_id = format!("job_{job}");
     if Version::of_this_node() == Version::V1 {
-        let slurms = Cgroup::new("freezer", "/")
-            .children()
-            .into_iter()
-            .filter(|top| top.name().starts_with("slurm"));
-        let ours = own_devices_cgroups()
-            .children()
-            .into_iter()
-            .filter(|own| own.name().starts_with(&format!("{by_id}_")));
-        return slurms
-            .map(|top| top.child(format!("uid_{owner}/{by_id}/{CGROUP_NAME}")))
-            .chain(ours)
-            .collect();
+        let slurms = Cgroup::new("freezer", "/").children_called("slurm").into_iter();
+        let slurms = slurms.map(|top| top.child(format!("uid_{owner}/{by_id}/{CGROUP_NAME}")));
+        return slurms.chain(own_devices_cgroups().children_called(&format!("{by_id}_"))).collect();
     }
     let unique_id = unique_id
         .filter(|id| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric()));
@@ -199,16 +187,14 @@ pub fn job_cgroup(steps: &[Cgroup]) -> Option<Cgroup> {
             step.map_or(Some(&*cgroup.path).filter(|path| is_called(path, "job_")), Path::parent);
         Some(Cgroup::new(&cgroup.hierarchy, job?))
     };
-    let tracks = |cgroup: &&Cgroup| cgroup.hierarchy.is_empty() || cgroup.has_controller("freezer");
-    steps.iter().filter(tracks).find_map(above_step)
+    steps.iter().filter(|cgroup| cgroup.tracks_jobs()).find_map(above_step)
 }
 
 fn socket_inodes(pid: u32) -> BTreeSet<String> {
     let inode = |link: PathBuf| {
         Some(link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned())
     };
-    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors.filter_map(|entry| inode(std::fs::read_link(entry.path()).ok()?)).collect()
+    paths_in(format!("/proc/{pid}/fd")).filter_map(|fd| inode(fd.read_link().ok()?)).collect()
 }
 
 /// The one path that /proc/net/unix gives for these sockets. A user can add lines to that table

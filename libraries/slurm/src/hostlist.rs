@@ -30,14 +30,9 @@ fn expand_pattern(pattern: &str, room: usize) -> Result<Vec<String>> {
         if names.len() * numbers.len() > room || longest > MAX_NAME_BYTES {
             fail!("a list has over {MAX_ITEMS} names, or one of over {MAX_NAME_BYTES} bytes");
         }
-        names = names
-            .iter()
-            .flat_map(|name| {
-                numbers
-                    .iter()
-                    .map(move |&(number, width)| format!("{name}{literal}{number:0width$}"))
-            })
-            .collect();
+        let numbers = Vec::from_iter(numbers.iter().map(|&(it, width)| format!("{it:0width$}")));
+        let numbered = |name: String| numbers.iter().map(move |it| format!("{name}{literal}{it}"));
+        names = names.into_iter().flat_map(numbered).collect();
         rest = after;
     }
     Ok(names.into_iter().map(|name| name + rest).collect())

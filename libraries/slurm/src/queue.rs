@@ -109,12 +109,8 @@ fn gpus_asked([node, job, task, socket]: [&str; 4]) -> Option<usize> {
         let of_item = |item: &str| {
             let mut words = item.strip_prefix("gres")?.get(1..)?.split([':', '=']);
             words.next().filter(|&name| name == resource)?;
-            Some(
-                words
-                    .next_back()
-                    .and_then(|count| count.parse::<u16>().ok())
-                    .map_or(1, usize::from),
-            )
+            let count = words.next_back().and_then(|count| count.parse::<u16>().ok());
+            Some(count.map_or(1, usize::from))
         };
         request.split(',').filter_map(of_item).sum()
     };

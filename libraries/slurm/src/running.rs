@@ -34,7 +34,7 @@ pub fn jobs(inventory: &Inventory) -> Result<Vec<RunningJob>> {
                 let held = JobReport::fetch_with(&id, show)
                     .and_then(|report| report.gpus_on(&node, inventory))
                     .cannot(format_args!("learn the GPUs of job {id}"))?;
-                inventory.gpus.iter().filter(|gpu| held.gpus.contains(&gpu.idx)).cloned().collect()
+                inventory.gpus_among(&held.gpus)
             }
         };
         jobs.push(RunningJob { id, owner, cgroup, gpus });

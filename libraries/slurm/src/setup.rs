@@ -132,7 +132,7 @@ pub fn restore() -> Result<()> {
 
 fn restart_slurmd() -> Result<()> {
     output::say("Restarting slurmd; the jobs keep running.");
-    system::run("systemctl", &["restart", "slurmd"]).map(drop)
+    system::systemctl(&["restart", "slurmd"])
 }
 
 fn plugin_is_at_work() -> Result<()> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use gpuguard_core::{Error, Inventory, Process, Result};
+use gpuguard_core::{Error, Inventory, Process, Result, processes};
 use gpuguard_host::command;
 
 use crate::discovery;
@@ -72,8 +72,7 @@ impl Slurmd {
 
     /// The file of the plugin that it has loaded, which ends in " (deleted)" after an upgrade.
     pub fn loaded_plugin(&self) -> Option<String> {
-        let maps = std::fs::read(format!("/proc/{}/maps", self.pid)).ok()?;
-        let maps = String::from_utf8_lossy(&maps);
+        let maps = processes::text(self.pid, "maps")?;
         let line = maps.lines().find(|line| line.contains(PLUGIN_FILE))?;
         Some(line.get(line.find('/')?..)?.to_owned())
     }

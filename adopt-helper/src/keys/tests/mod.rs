@@ -6,6 +6,7 @@ mod plain_keys;
 mod properties;
 
 use std::fs;
+use std::path::Path;
 
 use tempfile::TempDir;
 
@@ -19,6 +20,10 @@ type Outcome = Result<Option<OsString>, KeyError>;
 fn key(label: &str) -> &'static str {
     let mut entries = include_str!("keys.txt").lines().filter_map(|line| line.split_once(' '));
     entries.find(|entry| entry.0 == label).unwrap().1
+}
+
+fn account(name: &str, uid: u32, home: &Path) -> Account {
+    Account { name: name.into(), uid: Uid(uid), gid: 0, home: home.into(), shell: "/bin/sh".into() }
 }
 
 fn forced(command: &str) -> Option<OsString> {
@@ -53,13 +58,13 @@ impl Home {
     }
 
     fn login_with(&self, auth_info: impl AsRef<[u8]>) -> Outcome {
-        let login = Login { name: OsStr::new("alice"), uid: 1000, home: self.dir.path() };
-        let sources = KeySources {
-            authorized_keys_files: &self.key_files,
-            trusted_user_ca_keys: Some("cas"),
-            authorized_principals_file: self.principals_file,
-        };
-        restrictions(auth_info.as_ref(), &login, &sources).map(|found| found.command)
+        let mut settings = Settings::default();
+        settings.authorized_keys_files.clone_from(&self.key_files);
+        settings.trusted_user_ca_keys = Some("cas".into());
+        settings.authorized_principals_file = self.principals_file.map(Into::into);
+        let account = account("alice", 1000, self.dir.path());
+        restrictions(auth_info.as_ref(), &Login { account: &account, settings: &settings })
+            .map(|found| found.command)
     }
 }
 

@@ -89,7 +89,7 @@ proptest! {
 
     #[test]
     fn a_name_is_never_expanded_again(name in "[a-z%*]{1,8}", literal in "[a-zé%.]{0,8}") {
-        let login = Login { name: OsStr::new(&name), uid: 7, home: Path::new("/h") };
+        let login = account(&name, 7, Path::new("/h"));
         let path = crate::keys::files::expand(&(literal.replace('%', "%%") + "%u%U"), &login);
         prop_assert_eq!(path, Some(["/h/", &literal, &name, "7"].concat().into()));
     }

@@ -13,27 +13,20 @@ impl Planner<'_> {
     pub(super) fn compare_access(&mut self, service: &str, settings: &Settings) -> Result<()> {
         let (now, planned) =
             (pam::stack(service, self.files)?, pam::stack(service, &self.planned())?);
-        let door = |stack, mode| Door {
-            stack,
-            service,
-            settings,
-            has_helper: mode == Some(Mode::ForceCommand),
-        };
+        let helps = |mode| mode == Some(Mode::ForceCommand);
+        let door = |stack, mode| Door { stack, service, settings, has_helper: helps(mode) };
         let (before, after) = (door(&now, self.node.earlier_mode), door(&planned, Some(self.mode)));
         let is_enforcing = self.node.earlier_mode.is_some_and(|mode| mode != Mode::Audit);
 
         let Changes { lost, gained } = access::changes(before, after, Visitor::WithoutJob)?;
-        let is_the_helpers_doing = || -> Result<bool> {
-            Ok(access::changes(before, Door { has_helper: false, ..after }, Visitor::WithoutJob)?
-                .lost
-                .is_empty())
-        };
+        let without_helper =
+            || access::changes(before, Door { has_helper: false, ..after }, Visitor::WithoutJob);
         if !lost.is_empty() && !before.is_guarded() {
             self.remarks.push(format!(
                 "No line of PAM's stack for {service} asks for a job yet. With gpuguard, only the exempt get in without one."
             ));
         } else {
-            let only_here = !lost.is_empty() && !is_enforcing && is_the_helpers_doing()?;
+            let only_here = !lost.is_empty() && !is_enforcing && without_helper()?.lost.is_empty();
             for line in lost {
                 let effect = format!(
                     "{line} admits users who have no job, and gpuguard will admit only the exempt"
@@ -58,18 +51,13 @@ impl Planner<'_> {
 
         let Changes { lost, gained } = access::changes(before, after, Visitor::WithJob)?;
         for line in lost {
-            self.tell(
-                is_enforcing,
-                format!("{line} admits users who have a job, and some of them would be refused"),
-                "simplify the account stack",
-            );
+            let effect =
+                format!("{line} admits users who have a job, and some of them would be refused");
+            self.tell(is_enforcing, effect, "simplify the account stack");
         }
         for line in gained {
-            self.tell(
-                is_enforcing,
-                format!("{line} refuses some users who have a job, and they would get in"),
-                binding,
-            );
+            let effect = format!("{line} refuses some users who have a job, and they would get in");
+            self.tell(is_enforcing, effect, binding);
         }
         for line in access::changes(before, after, Visitor::ExemptWithJob)?.lost {
             self.remarks.push(format!(

@@ -57,13 +57,9 @@ impl Plan {
         if reasons.is_empty() {
             return Ok(preferred);
         }
-        plan.remarks.insert(
-            0,
-            format!(
-                "Taking PAM mode, since ForceCommand mode cannot serve here: {}.",
-                reasons.join("; ")
-            ),
-        );
+        let reasons = reasons.join("; ");
+        let why = format!("Taking PAM mode, since ForceCommand mode cannot serve here: {reasons}.");
+        plan.remarks.insert(0, why);
         Ok(plan)
     }
 
@@ -113,11 +109,8 @@ impl Planner<'_> {
         lines::check_names(&settings)?;
         let mut wanted = Vec::new();
         if settings.audit != (self.mode == Mode::Audit) {
-            wanted.push((
-                "audit",
-                Some("true".to_owned()).filter(|_| !settings.audit),
-                "remove `audit` from gpuguard.toml".to_owned(),
-            ));
+            let value = (!settings.audit).then(|| "true".into());
+            wanted.push(("audit", value, "remove `audit` from gpuguard.toml".into()));
         }
         if self.mode == Mode::ForceCommand {
             let differences = self.node.sshd.differences(&settings).into_iter();

@@ -38,6 +38,7 @@ impl Node {
         // The mount on which an image is built says nothing of the one that it boots from.
         let nosuid = !is_offline && installed::helper_is_on_nosuid_mount();
         let nosuid = nosuid.then(|| format!("{} is on a nosuid mount", helper.display()));
+        let confined = selinux::keeps_users_from_the_helper();
         Ok(Self {
             earlier_mode: earlier.map(|undo| undo.mode),
             undo,
@@ -46,10 +47,7 @@ impl Node {
                 .cannot("use sshd's present configuration")?,
             version,
             helper,
-            helpers_obstacles: nosuid
-                .into_iter()
-                .chain(selinux::keeps_users_from_the_helper())
-                .collect(),
+            helpers_obstacles: nosuid.into_iter().chain(confined).collect(),
             first_settings: accounts::first_settings(),
         })
     }

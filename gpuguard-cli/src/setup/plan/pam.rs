@@ -47,22 +47,16 @@ impl Planner<'_> {
         }
         self.check_peers_are_ours_to_replace(&peers, &service);
         // Where the module stands twice, the first refusal must be the last.
-        let control = if peers.iter().all(|line| line.rule.only_refuses()) {
-            "required"
-        } else {
-            "requisite"
-        };
+        let only_refuse = peers.iter().all(|line| line.rule.only_refuses());
+        let control = if only_refuse { "required" } else { "requisite" };
         let account = lines::pam("account", control, &options, settings);
         for file in peers.iter().map(|line| &line.file).collect::<BTreeSet<_>>() {
             self.take_over(file, &service, &lenient)?;
         }
         self.edit_pam(&service, |text| marked::prepend(text, &account))?;
         if self.node.version == Version::V1 {
-            for service in [&*service]
-                .into_iter()
-                .chain(FENCED_SERVICES)
-                .filter(|name| pam::file_of(name, self.files).is_some())
-            {
+            let services = [&*service].into_iter().chain(FENCED_SERVICES);
+            for service in services.filter(|name| pam::file_of(name, self.files).is_some()) {
                 self.edit_pam(service, |text| marked::append(text, lines::PAM_FENCE))?;
             }
         }

@@ -13,14 +13,10 @@ const PROFILE: &str = "/etc/profile.d/00-gpuguard.sh";
 
 impl Planner<'_> {
     pub(super) fn force_command(&mut self, settings: &Settings) -> Result<()> {
-        let mut obstacles: Vec<String> = self
-            .node
-            .sshd
-            .unreadable_key_sources()
-            .map(|source| {
-                format!("sshd has an {source}, whose keys the helper cannot see and would refuse")
-            })
-            .collect();
+        let unseen = |source| {
+            format!("sshd has an {source}, whose keys the helper cannot see and would refuse")
+        };
+        let mut obstacles = Vec::from_iter(self.node.sshd.unreadable_key_sources().map(unseen));
         for (file, directives) in self.node.sshd.launch.files(&self.planned())? {
             let keywords = directives.conflicts_with(installed::HELPER, settings).into_iter();
             obstacles.extend(keywords.map(|keyword| sshd_files::conflict_in(&file, keyword)));
@@ -30,12 +26,8 @@ impl Planner<'_> {
 
         self.replace(PROFILE.as_ref(), Reader::Gpuguard, &lines::profile(&self.node.helper))?;
         let forced = lines::force_command(settings, &self.node.helper);
-        self.add_to_ssh(
-            &self.node.sshd.launch.main_file(),
-            Reader::Sshd,
-            &lines::accept_env(),
-            &forced,
-        )?;
+        let main = self.node.sshd.launch.main_file();
+        self.add_to_ssh(&main, Reader::Sshd, &lines::accept_env(), &forced)?;
         self.add_to_ssh(sshd_files::CLIENT_MAIN.as_ref(), Reader::Ssh, &lines::send_env(), "")
     }
 

@@ -155,7 +155,7 @@ impl Drivers<'_> {
 
     fn drm_nodes(&self) -> Vec<DrmNode> {
         let read = |directory: PathBuf| {
-            let number: DeviceNumber = read_trimmed(&directory.join("dev"))?.parse().ok()?;
+            let number: DeviceNumber = read_trimmed(&directory.join("dev"))?.try_into().ok()?;
             let vendor = match read_trimmed(&directory.join("device/vendor")).as_deref() {
                 Some("0x10de") => Some(Vendor::Nvidia),
                 Some("0x1002") => Some(Vendor::Amd),
@@ -176,11 +176,7 @@ impl Drivers<'_> {
     }
 
     fn entries(&self, directory: &str) -> impl Iterator<Item = PathBuf> + use<> {
-        std::fs::read_dir(self.root.join(directory))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path())
+        crate::paths_in(self.root.join(directory))
     }
 }
 

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{DeviceNumber, Idx};
+use crate::ids::{DeviceNumber, Idx, IdxSet};
 
 /// What the scheduler hands out as one GPU: a card, or a MIG instance of one.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub idx: Idx,
     /// The files that the scheduler lists for it.
@@ -30,16 +30,11 @@ pub struct Gpu {
 impl Gpu {
     /// A GPU of which nothing but its files is known yet.
     pub fn new(idx: Idx, devices: Vec<Device>) -> Self {
-        Self {
-            idx,
-            devices,
-            dri_devices: Vec::new(),
-            kind: None,
-            vendor: None,
-            uuid: None,
-            pci: None,
-            mig: false,
-        }
+        Self { idx, devices, ..Self::default() }
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.devices.iter().all(Device::is_reachable)
     }
 
     pub fn all_devices(&self) -> impl Iterator<Item = &Device> {
@@ -87,6 +82,10 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    pub fn gpus_among(&self, held: &IdxSet) -> Vec<Gpu> {
+        self.gpus.iter().filter(|gpu| held.contains(&gpu.idx)).cloned().collect()
+    }
+
     pub fn vendors(&self) -> BTreeSet<Vendor> {
         self.gpus.iter().filter_map(|gpu| gpu.vendor).collect()
     }

@@ -56,14 +56,12 @@ pub fn replace(
         fail!("{} would be over the limit of {MAX_FILE_BYTES} bytes", path.display());
     }
     remove(&draft)?;
-    let written =
-        OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft).and_then(
-            |mut file| {
-                file.write_all(&bytes)?;
-                grant(&file, readers, 0o4)?;
-                std::fs::rename(&draft, &path)
-            },
-        );
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft);
+    let written = file.and_then(|mut file| {
+        file.write_all(&bytes)?;
+        grant(&file, readers, 0o4)?;
+        std::fs::rename(&draft, &path)
+    });
     if written.is_err() {
         remove(&draft)?;
     }

@@ -70,10 +70,8 @@ impl Store {
     pub fn jobs_of(&self, owner: Uid) -> Result<Vec<Result<JobRecord>>> {
         let Some(directory) = self.directory_of(owner)? else { return Ok(Vec::new()) };
         let jobs = Listing::of(&directory, owner)?.jobs;
-        Ok(jobs
-            .iter()
-            .filter_map(|job| read_record(&directory, owner, &job.id).transpose())
-            .collect())
+        let read = |job: &Entry| read_record(&directory, owner, &job.id).transpose();
+        Ok(jobs.iter().filter_map(read).collect())
     }
 
     pub fn job(&self, owner: Uid, id: &JobId) -> Result<Option<JobRecord>> {
@@ -83,6 +81,12 @@ impl Store {
     /// Those of `owner`'s records that can be read.
     pub fn readable_jobs_of(&self, owner: Uid) -> Result<Vec<JobRecord>> {
         Ok(self.jobs_of(owner)?.into_iter().flatten().collect())
+    }
+
+    /// Everybody's. A user whose directory cannot be read has none.
+    pub fn readable_jobs(&self) -> Result<Vec<JobRecord>> {
+        let of_owner = |owner| self.readable_jobs_of(owner).unwrap_or_default();
+        Ok(self.owners()?.into_iter().flat_map(of_owner).collect())
     }
 
     /// The users who have records.
@@ -123,12 +127,8 @@ impl Store {
     }
 
     pub fn put_inventory(&self, inventory: &Inventory) -> Result<()> {
-        replace(
-            &self.make_directory("", Readers::Everyone)?,
-            INVENTORY,
-            inventory,
-            Readers::Everyone,
-        )
+        let root = self.make_directory("", Readers::Everyone)?;
+        replace(&root, INVENTORY, inventory, Readers::Everyone)
     }
 
     pub fn forget_inventory(&self) -> Result<()> {
@@ -180,12 +180,8 @@ impl Store {
     pub fn put_handover(&self, id: &JobId, handover: &Handover) -> Result<()> {
         // If the write fails, the GPUs from before a requeue must not be what is left.
         self.take_handover(id).ok();
-        replace(
-            &self.make_directory("private", Readers::Root)?,
-            &file_name(id),
-            handover,
-            Readers::Root,
-        )
+        let private = self.make_directory("private", Readers::Root)?;
+        replace(&private, &file_name(id), handover, Readers::Root)
     }
 
     pub fn take_handover(&self, id: &JobId) -> Result<Option<Handover>> {
@@ -197,11 +193,8 @@ impl Store {
 
     pub fn clear_handovers(&self) -> Result<()> {
         let Some(private) = self.open(&["private"])? else { return Ok(()) };
-        let names = names(&private)?;
-        names
-            .iter()
-            .filter(|name| id_in_name(name).is_some())
-            .try_for_each(|name| remove(&private.path.join(name)))
+        let mut handovers = names(&private)?.into_iter().filter(|name| id_in_name(name).is_some());
+        handovers.try_for_each(|name| remove(&private.path.join(name)))
     }
 
     fn directory_of(&self, owner: Uid) -> Result<Option<RootOwned>> {

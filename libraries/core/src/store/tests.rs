@@ -4,10 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 use proptest::prelude::*;
 
 use super::files::{Versioned, decode};
+use gpuguard_root::record::FORMAT;
+
 use super::*;
 use crate::fixtures::{ALICE, job};
 use crate::ids::Idx;
-use crate::record::{FORMAT, Step};
+use crate::record::Step;
 
 fn store_with_job_7() -> (tempfile::TempDir, Store, PathBuf) {
     let directory = tempfile::tempdir().unwrap();

@@ -34,11 +34,8 @@ struct Code(Vec<u8>);
 
 impl Code {
     fn emit(&mut self, opcode: u8, target: u8, source: u8, offset: i16, immediate: u32) {
-        let registers = if cfg!(target_endian = "little") {
-            source << 4 | target
-        } else {
-            target << 4 | source
-        };
+        let is_little = cfg!(target_endian = "little");
+        let registers = if is_little { source << 4 | target } else { target << 4 | source };
         self.0.extend([opcode, registers]);
         self.0.extend(offset.to_ne_bytes());
         self.0.extend(immediate.to_ne_bytes());
