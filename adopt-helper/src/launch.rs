@@ -1,7 +1,6 @@
 //! What sshd would have started, as the helper's child describes it to the helper.
 
 use std::ffi::{OsStr, OsString};
-
 use std::path::{Path, PathBuf};
 
 use adopt_helper::keys;

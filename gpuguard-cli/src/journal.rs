@@ -8,7 +8,7 @@ use std::io::BufReader;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use gpuguard_core::{Context, Result, fail};
+use gpuguard_core::{Context, Result, comma_list, fail};
 use gpuguard_host::system;
 use serde_json::Value;
 
@@ -82,7 +82,8 @@ pub fn event(name: &str) -> String {
 
 /// journalctl's option that keeps it from printing what nobody reads.
 pub fn only_fields(own: &str) -> String {
-    format!("--output-fields=_HOSTNAME,_PID,GPUGUARD_LINE {own}").replace(' ', ",GPUGUARD_")
+    let own = comma_list(own.split(' ').map(|name| format!("GPUGUARD_{name}")));
+    format!("--output-fields=GPUGUARD_LINE,_HOSTNAME,_PID,{own}")
 }
 
 impl Entry {
@@ -133,7 +134,9 @@ fn quoted(text: &str) -> Option<(&str, &str)> {
 
 /// For a time as people type it, such as "yesterday 14:00" or "7 days ago".
 pub fn time_argument(typed: &str) -> Result<u64, String> {
-    let said = system::run("date", &[&format!("--date={typed}"), "+%s"]).unwrap_or_default();
+    let date = system::program("date").args([&format!("--date={typed}"), "+%s"]).output();
+    let said = date.map_err(|error| error.to_string())?.stdout;
+    let said = String::from_utf8_lossy(&said);
     let seconds = said.trim().parse::<u64>().ok().filter(|_| !typed.trim().is_empty());
     seconds
         .map(|seconds| seconds.saturating_mul(1000))

@@ -30,17 +30,13 @@ impl Arguments {
                 if Settings::load()?.no_job != NoJobPolicy::Admit {
                     return Err(Error(Refusal::OnlyInJobs.reason(SCHEDULER.dialect)));
                 }
-                (
-                    SavedChoice::OUTSIDE_JOBS,
-                    "stay outside your jobs, until the last of them ends".into(),
-                )
+                let effect = "stay outside your jobs, until the last of them ends";
+                (SavedChoice::OUTSIDE_JOBS, effect.into())
             }
             Some(typed) => {
                 let (job, step) = jobs::select(&jobs, &typed)?;
-                let narrowed = step
-                    .iter()
-                    .map(|step| format!(" with the GPUs of step {step}"))
-                    .collect::<String>();
+                let narrowed: String =
+                    step.iter().map(|step| format!(" with the GPUs of step {step}")).collect();
                 let choice = SavedChoice::of(&job.id, job.started_ms, step.as_deref());
                 (choice, format!("enter job {}{narrowed}, until it ends", job.label()))
             }

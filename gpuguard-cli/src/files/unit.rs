@@ -18,14 +18,12 @@ pub fn command(unit: &str, read: &dyn Fn(&Path) -> Option<String>) -> Option<Vec
     };
     let variables: BTreeMap<String, String> = own.chain(from_files).filter_map(pair).collect();
 
+    let replace =
+        |word: String, (name, value): (_, &String)| word.replace(&format!("${{{name}}}"), value);
     let fill_in = |word: String| match word.strip_prefix('$').filter(|name| !name.starts_with('{'))
     {
         Some(name) => variables.get(name).map(|value| words(value)).unwrap_or_default(),
-        None => vec![
-            variables
-                .iter()
-                .fold(word, |word, (name, value)| word.replace(&format!("${{{name}}}"), value)),
-        ],
+        None => vec![variables.iter().fold(word, replace)],
     };
     let start = values(&unit, "ExecStart").pop()?.trim_start_matches(['-', '+', '!', ':']);
     Some(words(start).into_iter().flat_map(fill_in).collect())

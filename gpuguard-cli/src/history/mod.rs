@@ -117,12 +117,9 @@ impl Arguments {
             self.user.as_ref().map(uid).transpose()?.map(|uid| format!("GPUGUARD_UID={uid}")),
         );
         let gpu = self.gpu.iter().map(|typed| format!("GPUGUARD_GPU={}", gpu_name(typed)));
+        let own = [event(JOB_START), event(JOB_END)].into_iter().chain(whose.clone());
         Ok([
-            [event(JOB_START), event(JOB_END)]
-                .into_iter()
-                .chain(whose.clone())
-                .chain(gpu)
-                .collect(),
+            own.chain(gpu).collect(),
             [event(LOGIN), event(ENTER)].into_iter().chain(whose).collect(),
             // In audit mode a login enters no job, and has only PAM's line.
             vec![event(PAM)],

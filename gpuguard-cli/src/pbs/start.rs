@@ -8,7 +8,6 @@ use gpuguard_core::{
     Account, Cgroup, Cgroups, Context, End, Filter, Gpu, Inventory, JobRecord, Result, Settings,
     Store, Tree, Version, comma_list, fail, now_ms,
 };
-
 use gpuguard_host::output;
 use gpuguard_pbs::claim::Claim;
 use gpuguard_pbs::event::{Event, seconds};

@@ -74,11 +74,8 @@ pub fn fence_pbs_mom(pbs: &Installation, inventory: &Inventory) -> Result<()> {
         |unit: &&Cgroup| unit.name().starts_with(DIALECT.unit_prefix) && !fence::is_fenced(unit);
     match Cgroup::all_of(pbs.mom_pid()?)?.iter().find(is_open) {
         Some(unit) if !unit.pids().into_iter().filter_map(Process::with_pid).any(is_a_users) => {
-            v2::apply(
-                unit,
-                &Filter::deny_all_gpus(inventory),
-                &Exemptions::resolve(&Settings::default()),
-            )
+            let only_root = Exemptions::resolve(&Settings::default());
+            v2::apply(unit, &Filter::deny_all_gpus(inventory), &only_root)
         }
         _ => Ok(()),
     }

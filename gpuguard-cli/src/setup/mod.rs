@@ -158,7 +158,7 @@ fn apply(plan: &Plan, before: &State, earlier: Option<Undo>, is_offline: bool) -
             .map(|()| format!("A node that boots this image will be in {mode} mode.")),
         false => state.bring_up().and_then(|()| verify(mode)),
     };
-    let Err(error) = verdict.map(|verdict| output::say(&verdict)) else { return Ok(()) };
+    let Err(error) = verdict else { return verdict.map(|verdict| output::say(&verdict)) };
     output::warn(&format!("{error}; rolling back"));
     before.fall_back_to().cannot("roll back; mend that, then run gpuguard setup --undo")?;
     earlier.map_or_else(|| plan.undo.discard(), |earlier| earlier.save())?;

@@ -112,13 +112,13 @@ impl State {
     /// Jobs have their records before any login depends on them.
     pub fn bring_up(&self) -> Result<()> {
         self.write(Reader::Gpuguard)?;
-        self.put_in_force(Reader::Systemd)?;
+        self.set_systemd()?;
         if self.policy {
             selinux::load()?;
         }
         (SCHEDULER.start_recording)(self.write(Reader::Scheduler)?)?;
-        self.put_in_force(Reader::Logind)?;
-        self.write(Reader::Podman).and_then(|_| self.put_in_force(Reader::Bus))?;
+        self.set_logind()?;
+        self.set_bus()?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
@@ -136,9 +136,9 @@ impl State {
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
             self.set_audit_timer(),
-            self.write(Reader::Podman).and_then(|_| self.put_in_force(Reader::Bus)),
-            self.put_in_force(Reader::Logind),
-            self.put_in_force(Reader::Systemd),
+            self.set_bus(),
+            self.set_logind(),
+            self.set_systemd(),
             if self.policy { Ok(()) } else { selinux::unload() },
             self.write(Reader::Scheduler)
                 .and_then(|changed| if changed { (SCHEDULER.restore)() } else { Ok(()) }),
@@ -146,20 +146,25 @@ impl State {
         steps.into_iter().collect()
     }
 
-    /// Writes `reader`'s files, and has it read them if they have changed.
-    fn put_in_force(&self, reader: Reader) -> Result<()> {
-        if self.write(reader)? {
-            match reader {
-                Reader::Systemd if system::systemd_is_running() => {
-                    system::systemctl(&["daemon-reload"])?
-                }
-                Reader::Bus if system::systemd_is_running() => bus::reload(),
-                // One that is not running will read its files anyway.
-                Reader::Logind => {
-                    drop(system::systemctl(&["kill", "--signal=HUP", "systemd-logind"]))
-                }
-                _ => {}
-            }
+    fn set_systemd(&self) -> Result<()> {
+        if self.write(Reader::Systemd)? && system::systemd_is_running() {
+            system::systemctl(&["daemon-reload"])?;
+        }
+        Ok(())
+    }
+
+    fn set_logind(&self) -> Result<()> {
+        if self.write(Reader::Logind)? {
+            // This makes it read its files again. One that is not running will read them anyway.
+            let _ = system::systemctl(&["kill", "--signal=HUP", "systemd-logind"]);
+        }
+        Ok(())
+    }
+
+    fn set_bus(&self) -> Result<()> {
+        self.write(Reader::Podman)?;
+        if self.write(Reader::Bus)? && system::systemd_is_running() {
+            bus::reload();
         }
         Ok(())
     }
@@ -178,7 +183,6 @@ impl State {
             self.files.iter().filter(|(_, (reader, _))| *reader == Reader::Sshd).peekable();
         if files.peek().is_some() {
             let sshd = Sshd::ask().cannot("validate sshd's new configuration")?;
-
             if changed || files.any(|(file, _)| sshd.has_not_read(file)) {
                 sshd.reload()?;
             }

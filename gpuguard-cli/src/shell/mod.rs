@@ -74,10 +74,8 @@ impl Arguments {
                 command.env_remove(name);
             }
         }
-        command
-            .arg(installed::program())
-            .args(["shell", "--inside", &name, "--"])
-            .args(&self.command);
+        command.arg(installed::program()).args(["shell", "--inside", &name, "--"]);
+        command.args(&self.command);
         Ok(command)
     }
 

@@ -92,23 +92,29 @@ impl Sshd {
         let file = |path: &Option<String>| {
             json!(path.as_ref().filter(|path| !path.eq_ignore_ascii_case("none")))
         };
-        // Most have sshd's own names, with underscores.
-        let name = |key: &str| key.replace('_', "");
-        let path =
-            |key, ours| Mirrored { key, sshds: json!(self.user.get(&name(key))), ours: file(ours) };
-        let switch = |key, of: &Directives, ours: bool| Mirrored {
-            key,
-            sshds: json!(of.is_on(&name(key))),
-            ours: json!(ours),
-        };
-        let (sshds, ours) = (json!(files), json!(settings.authorized_keys_files));
+        let (user, root) = (&self.user, &self.root);
+        let (authorities, principals) =
+            (&settings.trusted_user_ca_keys, &settings.authorized_principals_file);
+        let pair = |key, sshds, ours| Mirrored { key, sshds, ours };
         let all = [
-            Mirrored { key: "authorized_keys_files", sshds, ours },
-            path("trusted_user_ca_keys", &settings.trusted_user_ca_keys),
-            path("authorized_principals_file", &settings.authorized_principals_file),
-            switch("permit_user_rc", &self.user, settings.permit_user_rc),
+            pair("authorized_keys_files", json!(files), json!(settings.authorized_keys_files)),
+            pair("trusted_user_ca_keys", json!(user.get("trustedusercakeys")), file(authorities)),
+            pair(
+                "authorized_principals_file",
+                json!(user.get("authorizedprincipalsfile")),
+                file(principals),
+            ),
+            pair(
+                "permit_user_rc",
+                json!(user.is_on("permituserrc")),
+                json!(settings.permit_user_rc),
+            ),
             // Ordinary users have it on for the helper's sake.
-            switch("expose_auth_info", &self.root, settings.expose_auth_info),
+            pair(
+                "expose_auth_info",
+                json!(root.is_on("exposeauthinfo")),
+                json!(settings.expose_auth_info),
+            ),
         ];
         all.into_iter().filter(|key| key.sshds != key.ours).collect()
     }

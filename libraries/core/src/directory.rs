@@ -1,4 +1,4 @@
-//! Listing a directory of the kernel's, whose entries come and go.
+//! Listing a directory where a failure may count as finding nothing.
 
 use std::path::{Path, PathBuf};
 

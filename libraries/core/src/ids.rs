@@ -17,7 +17,7 @@ impl Uid {
 }
 
 /// A GPU's position in the scheduler's list for this node. It is not a device minor.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Idx(pub u32);
 
 pub type IdxSet = BTreeSet<Idx>;

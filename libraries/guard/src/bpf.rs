@@ -69,14 +69,14 @@ pub fn load(name: &Name, code: &[u8]) -> io::Result<OwnedFd> {
 
 /// Attaches `program` so that it binds every descendant, beside any other program.
 pub fn attach(cgroup: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    link(PROG_ATTACH, [cgroup, program], ALLOW_MULTI)
+    link(PROG_ATTACH, cgroup, program, ALLOW_MULTI)
 }
 
 pub fn detach(cgroup: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
-    link(PROG_DETACH, [cgroup, program], 0)
+    link(PROG_DETACH, cgroup, program, 0)
 }
 
-fn link(command: i32, [cgroup, program]: [BorrowedFd<'_>; 2], flags: u32) -> io::Result<()> {
+fn link(command: i32, cgroup: BorrowedFd, program: BorrowedFd, flags: u32) -> io::Result<()> {
     let kind = word(ATTACH_CGROUP_DEVICE);
     let mut attr = Attr::of(&[&descriptor(cgroup), &descriptor(program), &kind, &word(flags)]);
     // SAFETY: no field is an address.

@@ -39,19 +39,11 @@ pub fn examine(report: &mut Findings, may_ask_controller: bool) {
 
 /// The settings without which no login could be adopted: what is wrong, and what mends it.
 pub fn unmet_requirements(running: &Keys) -> impl Iterator<Item = (String, String)> {
+    let (unadopted, unended) =
+        ("jobs have no extern step to adopt logins", "logins would not end with their jobs");
     let requirements = [
-        (
-            "prologflags",
-            "contain",
-            "PrologFlags=Contain",
-            "jobs have no extern step to adopt logins",
-        ),
-        (
-            "proctracktype",
-            "cgroup",
-            "ProctrackType=proctrack/cgroup",
-            "logins would not end with their jobs",
-        ),
+        ("prologflags", "contain", "PrologFlags=Contain", unadopted),
+        ("proctracktype", "cgroup", "ProctrackType=proctrack/cgroup", unended),
     ];
     let unmet = requirements.into_iter().filter(|(key, item, ..)| !running.lists(key, item));
     unmet.map(|(_, _, line, effect)| {

@@ -40,7 +40,8 @@ pub struct EndListener {
 }
 
 impl EndListener {
-    /// slurmd waits while `on_end` runs, which may be several times. The first has the reason.
+    /// slurmd waits while `on_end` runs, which may be several times. The first call says why
+    /// the job ends, or `Unexplained` where Slurm gave no reason.
     pub fn start(job: &JobRecord, on_end: impl Fn(End) + Send + Sync + 'static) -> Result<Self> {
         Self::remove_socket(job);
         let path = socket_of(job).ok_or_else(|| Error(format!("job {} is not Slurm's", job.id)))?;

@@ -38,11 +38,9 @@ pub fn parse(report: &str, device_at: impl Fn(&Path) -> Option<Device>) -> Resul
             unit.files.iter().filter_map(|file| device_at(Path::new(file))).collect(),
         )
     };
+    let shares = units.iter().map(|(name, its)| (name.clone(), its.iter().map(idx_of).collect()));
     Ok(Inventory {
-        shares: units
-            .iter()
-            .map(|(name, shares)| (name.clone(), shares.iter().map(idx_of).collect()))
-            .collect(),
+        shares: shares.collect(),
         gpus: cards.iter().zip(0..).map(gpu).collect(),
         constrained: None,
     })

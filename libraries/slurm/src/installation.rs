@@ -82,11 +82,8 @@ impl Installation {
         path.extend([":".as_ref(), self.commands.as_os_str()]);
         command.env("PATH", path);
         let is_usable = self.configuration().is_none_or(|file| std::fs::File::open(file).is_ok());
-        command.envs(
-            self.environment
-                .iter()
-                .filter(|(name, _)| is_usable && std::env::var_os(name).is_none()),
-        );
+        let unset = self.environment.iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        command.envs(unset.filter(|_| is_usable));
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::{DeviceNumber, Idx, IdxSet};
 
 /// What the scheduler hands out as one GPU: a card, or a MIG instance of one.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub idx: Idx,
     /// The files that the scheduler lists for it.
@@ -30,7 +30,17 @@ pub struct Gpu {
 impl Gpu {
     /// A GPU of which nothing but its files is known yet.
     pub fn new(idx: Idx, devices: Vec<Device>) -> Self {
-        Self { idx, devices, ..Self::default() }
+        let dri_devices = Vec::new();
+        Self {
+            idx,
+            devices,
+            dri_devices,
+            kind: None,
+            vendor: None,
+            uuid: None,
+            pci: None,
+            mig: false,
+        }
     }
 
     pub fn is_reachable(&self) -> bool {
