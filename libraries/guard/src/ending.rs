@@ -52,7 +52,7 @@ pub fn retire(store: &Store, records: &OwnersRecords<'_>, owner: Uid, job: &JobI
     let record = store.job(owner, job).ok().flatten();
     let tidied = records.retain(|id| id != job);
     // The tidying can fail after the record has gone, and then no second try could tell of it.
-    if let (Some(record), Ok(None)) = (record, store.job(owner, job)) {
+    if let Some(record) = record.filter(|_| tidied.is_ok() || store.job(owner, job) == Ok(None)) {
         events::of_job(events::JOB_END, &record);
     }
     tidied
