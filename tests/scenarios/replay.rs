@@ -69,6 +69,12 @@ fn jobs_get_their_cards_and_give_them_back(node: &Node) {
     );
     node.ssh("alice", "gpus").refused("so start one with qsub");
     assert_eq!(mom("begin 4.gpu01 alice 4; launch 4.gpu01 alice gpus").quiet(), "4,5,6,7");
+
+    // The jobs that outlast setup still have their events.
+    let status = "as bob gpuguard status";
+    assert!(!mom(&format!("replay deleted id=1.gpu01; {status}")).ok().contains("not set up"));
+    let undone = mom(&format!("gpuguard setup --undo; replay periodic; {status}")).ok();
+    assert!(undone.contains("gpuguard is not set up on this machine"), "{undone}");
 }
 
 fn a_card_waits_for_its_last_process_and_a_lost_end_is_made_up(node: &Node) {

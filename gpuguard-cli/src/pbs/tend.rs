@@ -12,7 +12,7 @@ use gpuguard_guard::terminals::Terminal;
 use gpuguard_guard::{fence, notices, v2};
 use gpuguard_host::{command, installed, system};
 use gpuguard_pbs::claim::Claim;
-use gpuguard_pbs::installation::Installation;
+use gpuguard_pbs::installation::{Installation, is_enabled};
 use gpuguard_pbs::{DIALECT, cards, doctor, queue};
 
 use super::end;
@@ -47,7 +47,8 @@ pub fn tend(store: &Store, listed: Option<&[String]>) -> Result<()> {
 }
 
 pub fn keep_inventory(store: &Store, inventory: &Inventory) -> Result<()> {
-    if store.inventory().ok().flatten().as_ref() == Some(inventory) {
+    // A job from before setup was undone still has its events, and must not make the node look set up.
+    if !is_enabled() || store.inventory().ok().flatten().as_ref() == Some(inventory) {
         return Ok(());
     }
     store.put_inventory(inventory).and_then(|()| fence::catch_up_with(inventory))
