@@ -5,7 +5,7 @@
 prepare() {
     # The lab boots without auditing, and libpam would start a modprobe for it in every phase.
     echo >/proc/sys/kernel/modprobe
-    local examples=/usr/share/doc/gpuguard/slurm-conf-examples
+    local user examples=/usr/share/doc/gpuguard/slurm-conf-examples
     stack() { { sed -E 's/(pam_gpuguard|pam_slurm_adopt).so/& service=*/' && printf '%s required pam_permit.so\n' auth account session; } >"/etc/pam.d/bench-$1"; }
     stack none </dev/null
     stack peer <<<'account required pam_slurm_adopt.so'
@@ -13,7 +13,9 @@ prepare() {
     cat $examples/pam-{account,session}.conf | stack pam
     stack module <<<'password required pam_gpuguard.so'
     grep -v 'gpuguard[.]so' $examples/pam-account.conf | stack exemptions
-    echo "publickey $(cut -d' ' -f1,2 /home/alice/.ssh/id_ed25519.pub)" >/tmp/sshauth.bench
+    for user in alice bob; do
+        echo "publickey $(cut -d' ' -f1,2 /home/$user/.ssh/id_ed25519.pub)" >/tmp/sshauth.$user
+    done
 }
 
 # add_jobs USER COUNT: returns once the plugin has finished with them, names and all.
@@ -22,11 +24,11 @@ add_jobs() {
     await "[ \$(grep -L '\"name\":null' /run/gpuguard/jobs/*/*.json | wc -l) = $(squeue -h | wc -l) ]"
 }
 
-connection='10.0.2.2 50000 10.0.2.15 22'
-pam() { pamtester -E "SSH_CONNECTION=$connection" "bench-$1" alice acct_mgmt open_session; }
+user=alice connection='10.0.2.2 50000 10.0.2.15 22'
+pam() { pamtester -E "SSH_CONNECTION=$connection" "bench-$1" "$user" acct_mgmt open_session; }
 # As sshd starts a command: through the user's shell, which reads .bashrc.
 shell() {
-    as alice SSH_CLIENT="$connection" SSH_CONNECTION="$connection" SSH_USER_AUTH=/tmp/sshauth.bench \
+    as "$user" SSH_CLIENT="$connection" SSH_CONNECTION="$connection" SSH_USER_AUTH="/tmp/sshauth.$user" \
         SSH_ORIGINAL_COMMAND=true "$@"
 }
 
@@ -41,6 +43,8 @@ way_module() { pam module; }
 way_exemptions() { pam exemptions; }
 way_bare_shell() { pam none && shell bash -c true; }
 way_force_command() { pam account && shell bash -c 'exec /usr/bin/gpuguard-adopt'; }
+way_pam_for_bob() { user=bob way_pam; }
+way_force_command_for_bob() { user=bob way_force_command; }
 way_second_shell() { pam none && shell bash -c 'exec bash -c true'; }
 way_bare_true() { as alice true; }
 way_pbs_attach() { as alice setsid -w pbs_attach -j "${job:?}" /bin/true; }

@@ -10,8 +10,9 @@ use samples::Samples;
 
 type Part = (&'static str, fn(&Node));
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     ("added", added_time),
+    ("many", one_job_or_a_hundred),
     ("ssh", logins::one_at_a_time),
     ("burst", logins::all_at_once),
     ("launch", job_and_step_launches),
@@ -64,11 +65,11 @@ fn bench(node: &Node, script: &str) -> String {
 }
 
 fn added_time(node: &Node) {
-    let measure = |title: &str, with_peer: bool| {
+    let measure = |title: &str| {
         // A new job each time, since this slurmstepd keeps a thread for each login that it has had.
         let job = bench(node, "add_job; echo $job");
         let stepd = &node.record(&job)["supervisor"];
-        let all = [
+        let rows = [
             ("the floor", "floor", "bare_program"),
             ("pam_slurm_adopt", "peer", "bare_stack"),
             ("PAM mode", "pam", "bare_stack"),
@@ -80,8 +81,7 @@ fn added_time(node: &Node) {
             ("  a second bash", "second_shell", "bare_shell"),
             ("srun --overlap", "srun", "bare_program"),
         ];
-        // Among several jobs it needs a real connection.
-        let rows: Vec<_> = all.iter().filter(|(_, way, _)| with_peer || *way != "peer").collect();
+
         let ways: String = rows.iter().map(|(_, way, _)| format!(" {way}")).collect();
         let samples = Samples::parse(&bench(
             node,
@@ -96,21 +96,32 @@ fn added_time(node: &Node) {
         println!("\nAdded to a login, {title}: ms, and as a share of pam_slurm_adopt's");
         for (name, way, baseline) in rows {
             let added = samples.added(way, baseline);
-            let share = with_peer.then(|| {
-                format!("{:.2}", added.median / samples.added("peer", "bare_stack").median)
-            });
-            println!("  {name:24}{:20}{}", added.to_string(), share.unwrap_or_default());
+            let share = added.median / samples.added("peer", "bare_stack").median;
+            println!("  {name:24}{:20}{share:.2}", added.to_string());
         }
     };
-    measure("1 job", true);
+    measure("1 job");
     node.root("mount -o remount,favordynmods /sys/fs/cgroup");
-    measure("1 job, cgroups mounted with favordynmods", true);
+    measure("1 job, cgroups mounted with favordynmods");
     node.root("mount -o remount,nsdelegate,memory_recursiveprot --options-mode=ignore /sys/fs/cgroup; ! grep favordynmods /proc/mounts");
     bench(node, "add_jobs bob 31");
-    measure("32 jobs, one of them the user's", true);
-    node.root("scancel -u bob; await '[ ! -e /run/gpuguard/jobs/1001 ]'");
-    bench(node, "add_jobs alice 99");
-    measure("100 jobs, all the user's", false);
+    measure("32 jobs, one of them the user's");
+}
+
+/// Two users take turns on one node, so that the machine's changing speed is the same for both.
+/// pam_slurm_adopt is left out, since among several jobs it needs a real connection.
+fn one_job_or_a_hundred(node: &Node) {
+    let ways = "bare_stack bare_shell pam force_command pam_for_bob force_command_for_bob";
+    let script = format!("add_jobs bob 100; add_jobs alice 1; interleave {} {ways}", 3 * ROUNDS);
+    let samples = Samples::parse(&bench(node, &script));
+    println!("\nAdded to a login: ms for a user with 1 job, and for one with 100");
+    for (name, way, baseline) in
+        [("PAM mode", "pam", "bare_stack"), ("ForceCommand mode", "force_command", "bare_shell")]
+    {
+        let [one, many] = [way, &format!("{way}_for_bob")].map(|way| samples.added(way, baseline));
+        let more = (many.median / one.median - 1.0) * 100.0;
+        println!("  {name:24}{:20}{:20}{more:+.0}%", one.to_string(), many.to_string());
+    }
 }
 
 fn beside_pbs_attach(node: &Node) {
