@@ -38,18 +38,18 @@ fn closing(job: &str, what: &str) -> String {
 fn a_terminal_is_told_why_its_job_ends(node: &Node) {
     let job = node.start("alice", gpus(1).named("a\x1b[2J\nb")).id;
     let terminal = watched(node, "alice", &job);
-    let command = std::thread::scope(|scope| {
-        let mut ssh = node.client("ssh");
-        let command = scope.spawn(move || {
-            Output::of(ssh.args(["alice@node", "echo only this; exec sleep 7103"]), &[])
-        });
-        node.wait_for("pgrep -fx 'sleep 7103'");
-        // Neither of these is the job's end, and Slurm's own commands go on working.
-        node.user("alice", &format!("scancel -s CONT {job} && scontrol listpids {job} $(ls /var/lib/slurm/slurmd | sed -n 's/_{job}.4294967292//p')")).quiet();
-        assert_eq!(terminal.told(), [""; 0]);
-        node.root(&format!("scancel {job}"));
-        command.join().unwrap()
-    });
+    let mut ssh = node.client("ssh");
+    ssh.args(["alice@node", "echo only this; exec sleep 7103"]);
+    // Not a scoped thread, for which a failed assertion would wait as long as the job runs.
+    let command = std::thread::spawn(move || Output::of(&mut ssh, &[]));
+    node.wait_for("pgrep -fx 'sleep 7103'");
+    // Neither of these is the job's end, and Slurm's own commands go on working.
+    let listed = node.user("alice", &format!("scancel -s CONT {job} && scontrol listpids {job} $(ls /var/lib/slurm/slurmd | sed -n 's/_{job}.4294967292//p')"));
+    let is_the_hard_sites = |line: &str| line.contains("Ignoring ControlMachine");
+    assert!(listed.status == 0 && listed.stderr.lines().all(is_the_hard_sites), "{listed:?}");
+    assert_eq!(terminal.told(), [""; 0]);
+    node.root(&format!("scancel {job}"));
+    let command = command.join().unwrap();
     assert_eq!(
         terminal.told_by_the_end(),
         [closing(&format!("{job} (a\\u{{1b}}[2J\\nb)"), "was cancelled")]
