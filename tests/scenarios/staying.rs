@@ -105,14 +105,8 @@ fn a_container_outlives_another_jobs_podman(node: &Node) {
 fn only_exempt_accounts_can_have_a_process_moved(node: &Node) {
     node.start_all([("alice", gpus(1)), ("admin", gpus(1))]);
     let in_a_scope = "systemd-run -q --user --scope cat /proc/self/cgroup";
-    // On v1 the user's systemd moves a process itself, but only in the hierarchy that confines nothing.
     let hers = node.ssh("alice", in_a_scope);
-    match node.cell().v1 {
-        true => {
-            assert!(hers.ok().lines().any(|it| it.contains("freezer") && it.contains("extern")))
-        }
-        false => assert!(hers.status != 0 && hers.stdout.is_empty(), "{hers:?}"),
-    }
+    assert!(hers.status != 0 && hers.stdout.is_empty(), "{hers:?}");
     assert!(node.ssh("admin", in_a_scope).ok().contains("user@1003.service"));
     let service = "busctl --user status >/dev/null && systemd-run -q --user --wait --pipe gpus";
     assert_eq!(node.ssh("alice", service).ok(), "none");
