@@ -12,6 +12,7 @@ Summary: Keeps each ssh login to the GPUs of its owner's Slurm or PBS job
 License: MIT OR Apache-2.0
 AutoReqProv: no
 Requires: glibc >= 2.28, pam
+Recommends: /usr/bin/script
 
 %description
 An ssh login to a compute node lands inside its owner's job, where the kernel

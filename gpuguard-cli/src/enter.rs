@@ -18,6 +18,8 @@ use rustix::termios::QueueSelector;
 use crate::jobs;
 use crate::relay::pump;
 
+const SCRIPT: &str = "/usr/bin/script";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Any user's job on this node, by id or name
@@ -72,15 +74,14 @@ impl Arguments {
         let own = [&program, "enter", &apart, job.id.as_str(), "--"].map(str::to_owned);
         let words: Vec<&String> = own.iter().chain(&self.command).collect();
         let has_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
-        let mut command = Command::new(if has_terminal { "/usr/bin/script" } else { &own[0] });
+        let mut command = Command::new(if has_terminal { SCRIPT } else { &own[0] });
         command.env_clear().current_dir("/");
         command.envs(std::env::var_os("TERM").map(|kind| ("TERM", kind)));
         sys::leave_nothing_open(&mut command)?;
         if has_terminal {
             // script(1) makes a terminal and a session of its own, and relays keys and the window's size.
-            return command
-                .args(["-qefc", &format!("exec {}", shell_words::join(words)), "/dev/null"])
-                .status();
+            command.args(["-qefc", &format!("exec {}", shell_words::join(words)), "/dev/null"]);
+            return command.status().cannot_at("run", SCRIPT).map_err(std::io::Error::other);
         }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.args(&words[1..]).spawn()?;

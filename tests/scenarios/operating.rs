@@ -166,6 +166,9 @@ fn root_enters_a_job_and_leaves_its_owner_nothing(node: &Node) {
         )),
         "none"
     );
+    let hide = "mount --bind /dev/null /usr/bin/script";
+    terminal.press(&format!("unshare -m sh -c '{hide}; {enter}'\n"));
+    terminal.wait_until_told("cannot run /usr/bin/script");
     terminal.press(&format!("{enter}\n"));
     terminal.wait_until_shown("alice@");
     assert_eq!(terminal.answer("id -un; gpus"), "alice 5,6,7");
