@@ -157,7 +157,11 @@ await_no_new_leftovers() {
     if dmesg | grep -q 'slurmstepd.*segfault at 0 ip 0000000000000000'; then
         remove_job_cgroups
     fi
-    await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' || { cat /var/tmp/new-leftovers >&2 && return 1; }
+    await '! leftovers | grep -vxFf /var/tmp/leftovers >/var/tmp/new-leftovers' && return
+    # What is below a job's cgroup tells whether a login kept it there.
+    cat /var/tmp/new-leftovers >&2
+    grep ^/sys /var/tmp/new-leftovers | xargs -r grep -rc --include=cgroup.procs . >&2 || true
+    return 1
 }
 
 # Returns once slurmstepd has noticed the logins that have ended: each of its threads that sleeps
