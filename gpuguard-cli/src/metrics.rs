@@ -86,14 +86,13 @@ fn holders(store: &Store) -> Result<Vec<Sample>> {
         let user = system::name_of(owner);
         for job in store.readable_jobs_of(owner)? {
             for gpu in &job.gpus {
-                let values = [
-                    gpu.idx.to_string(),
-                    gpu.uuid.clone().unwrap_or_default(),
-                    job.id.to_string(),
-                    user.clone(),
+                let labels = vec![
+                    ("idx", gpu.idx.to_string()),
+                    ("UUID", gpu.uuid.clone().unwrap_or_default()),
+                    ("job_id", job.id.to_string()),
+                    ("user", user.clone()),
                 ];
-                samples
-                    .push((["idx", "UUID", "job_id", "user"].into_iter().zip(values).collect(), 1));
+                samples.push((labels, 1));
             }
         }
     }

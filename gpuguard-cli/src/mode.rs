@@ -15,6 +15,10 @@ pub enum Mode {
 
 impl std::fmt::Display for Mode {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        clap::ValueEnum::to_possible_value(self).map_or(Ok(()), |it| f.write_str(it.get_name()))
+        f.write_str(match self {
+            Self::ForceCommand => "force-command",
+            Self::Pam => "pam",
+            Self::Audit => "audit",
+        })
     }
 }

@@ -43,12 +43,8 @@ pub fn certificate_limits(cert: &Certificate, login: &Login) -> Result<Limits, K
     let mut if_none = KeyError::UnknownAuthority;
     if let Some(place) = trusted_authority(cert.signature_key(), login)? {
         if_none = KeyError::UnknownPrincipal;
-        match login
-            .settings
-            .authorized_principals_file
-            .as_ref()
-            .filter(|template| !files::is_none(template))
-        {
+        let listed = login.settings.authorized_principals_file.as_ref();
+        match listed.filter(|template| !files::is_none(template)) {
             Some(template) => {
                 let file = KeyFile::load(template, login.account)?;
                 let lines = matching_lines(&file, |line| principals::match_line(line, names))?;

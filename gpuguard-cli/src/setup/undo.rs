@@ -127,9 +127,12 @@ impl Undo {
     }
 
     pub fn planned_state(&self) -> State {
-        let files = self.files.clone().into_iter();
+        let files = self
+            .files
+            .iter()
+            .map(|(file, saved)| (file.clone(), (saved.reader, saved.written.clone())));
         State {
-            files: files.map(|(file, saved)| (file, (saved.reader, saved.written))).collect(),
+            files: files.collect(),
             setuid: self.mode == Mode::ForceCommand,
             fence: self.mode != Mode::Audit,
             policy: selinux::is_enabled() || self.is_for_an_image && selinux::is_on_at_boot(),

@@ -170,7 +170,6 @@ impl Job {
             .shortfall
             .as_ref()
             .map(|why| format!("its logins may have fewer GPUs than it holds, because {why}"));
-        let step = |id: &String, gpus: &IdxSet| Step { id: id.clone(), gpus: gpus.clone() };
         let shown = |gpu: &Gpu| ShownGpu {
             idx: gpu.idx,
             devices: gpu.devices.iter().map(|device| device.path.clone()).collect(),
@@ -189,7 +188,11 @@ impl Job {
             started_ms: record.started_ms,
             time_left: queued.map(|job| job.time_left.clone()),
             gpus: record.gpus.iter().map(shown).collect(),
-            steps: record.steps.iter().map(|(id, its)| step(id, &its.gpus)).collect(),
+            steps: record
+                .steps
+                .iter()
+                .map(|(id, step)| Step { id: id.clone(), gpus: step.gpus.clone() })
+                .collect(),
             notes: surplus.into_iter().chain(shortfall).collect(),
         }
     }

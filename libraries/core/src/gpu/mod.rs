@@ -30,11 +30,10 @@ pub struct Gpu {
 impl Gpu {
     /// A GPU of which nothing but its files is known yet.
     pub fn new(idx: Idx, devices: Vec<Device>) -> Self {
-        let dri_devices = Vec::new();
         Self {
             idx,
             devices,
-            dri_devices,
+            dri_devices: Vec::new(),
             kind: None,
             vendor: None,
             uuid: None,
