@@ -49,13 +49,12 @@ pub fn drop_if_abandoned(store: &Store, record: &JobRecord) -> Result<()> {
 
 /// Removes the job's record, and tells the journal that it has given up its GPUs.
 pub fn retire(store: &Store, records: &OwnersRecords<'_>, owner: Uid, job: &JobId) -> Result<()> {
-    let record = store.job(owner, job).ok().flatten();
-    let tidied = records.retain(|id| id != job);
-    // The tidying can fail after the record has gone, and then no second try could tell of it.
-    if let Some(record) = record.filter(|_| tidied.is_ok() || store.job(owner, job) == Ok(None)) {
+    // The rest of the tidying comes last. It can fail, and a second try has no record to tell of.
+    if let Ok(Some(record)) = store.job(owner, job) {
+        records.remove_record(job)?;
         events::of_job(events::JOB_END, &record);
     }
-    tidied
+    records.retain(|id| id != job)
 }
 
 fn forget(store: &Store, owner: Uid, job: &JobId, mut cgroups: Vec<Cgroup>) -> Result<()> {

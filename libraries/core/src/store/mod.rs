@@ -262,6 +262,11 @@ impl OwnersRecords<'_> {
         replace(&self.directory()?, INDEX, &index, self.readers())
     }
 
+    pub fn remove_record(&self, id: &JobId) -> Result<()> {
+        let Some(directory) = self.store.directory_of(self.owner)? else { return Ok(()) };
+        remove(&directory.path.join(file_name(id)))
+    }
+
     /// Removes what there is, readable or not, of every job that `keep` turns down.
     pub fn retain(&self, keep: impl Fn(&JobId) -> bool) -> Result<()> {
         let Some(directory) = self.store.directory_of(self.owner)? else { return Ok(()) };
