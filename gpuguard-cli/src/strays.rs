@@ -14,6 +14,9 @@ use serde::Serialize;
 
 use crate::fence;
 
+/// Runs `gpuguard strays --record` each minute.
+pub const AUDIT_TIMER: &str = "gpuguard-audit.timer";
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print JSON instead of a table

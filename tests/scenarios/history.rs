@@ -85,7 +85,17 @@ fn an_audit_week_ends_with_a_verdict(node: &Node) {
     );
     assert!(text.contains("would stop: 1.\nVerdict: not ready."), "{text}");
 
-    node.edit("/etc/pam.d/sshd", "sed -i /pam_gpuguard/d $file");
+    // A gap in the log is told, and drains no node.
+    let gaps = || {
+        let health = node.root("gpuguard doctor --health");
+        ["the audit timer is", "before they are audited"].map(|gap| health.contains(gap))
+    };
+    assert_eq!(gaps(), [false, false]);
+    node.root("systemctl stop gpuguard-audit.timer");
+    node.edit("/etc/pam.d/sshd", "sed -i '1i account sufficient pam_permit.so' $file");
+    assert_eq!(gaps(), [true, true]);
+
+    node.root("sed -i /pam_gpuguard/d /etc/pam.d/sshd");
     let unaudited = node.try_root("gpuguard doctor --health");
     assert!(
         unaudited.status == 1 && unaudited.stdout.contains("no login is audited"),

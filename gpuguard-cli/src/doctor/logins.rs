@@ -6,7 +6,9 @@ use gpuguard_core::{Account, Exemptions, Result, Settings, Store};
 use gpuguard_host::{Check, Disk, Findings, SET_UP, installed};
 use gpuguard_login::selector;
 
-use super::pam::{examine_account_order, examine_module, examine_session_order};
+use super::pam::{
+    examine_account_order, examine_audit_line, examine_module, examine_session_order,
+};
 use crate::mode::Mode;
 use crate::selinux;
 use crate::sshd::Sshd;
@@ -27,10 +29,7 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
     }
     examine_module(report, &stack, sshd.pam_service(), settings);
     if settings.audit {
-        if !stack.iter().any(|line| line.rule.is("account", pam::MODULE)) {
-            let message = "PAM has no account line of ours, so no login is audited";
-            report.problem(Check::Pam, message, "run gpuguard setup --apply --mode audit");
-        }
+        examine_audit_line(report, &stack);
         return Ok(());
     }
     if sshd.root.punishes_refused_logins() {

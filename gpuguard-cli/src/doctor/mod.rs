@@ -13,6 +13,7 @@ use gpuguard_host::{Check, Finding, Findings, Level, SET_UP, output, system};
 use serde::Serialize;
 
 use crate::mode::Mode;
+use crate::strays::AUDIT_TIMER;
 use crate::{bus, fence, selinux};
 pub use prove::ProbeArguments;
 
@@ -140,6 +141,7 @@ pub fn examine(may_ask_controller: bool) -> Report {
         mode = Some(Mode::Audit);
         let fix = "run gpuguard setup --apply --mode force-command, or --mode pam";
         report.problem(Check::Audit, "gpuguard is in audit mode, and only logs", fix);
+        examine_audit_timer(&mut report);
     } else {
         examine_fence(&mut report);
         bus::examine(&mut report);
@@ -149,6 +151,14 @@ pub fn examine(may_ask_controller: bool) -> Report {
         report.attempt(Check::Selinux, examine_selinux);
     }
     Report { findings: report, mode, ..Report::default() }
+}
+
+/// Only advice, since a health check must not drain a node over a gap in its log.
+fn examine_audit_timer(report: &mut Findings) {
+    if !system::is_enabled(AUDIT_TIMER) || !system::unit_is(AUDIT_TIMER, "is-active") {
+        let message = "the audit timer is stopped or disabled, so gpuguard report can miss users who take another's GPU";
+        report.advice(Check::Setup, message, format!("run systemctl enable --now {AUDIT_TIMER}"));
+    }
 }
 
 fn examine_fence(report: &mut Findings) {

@@ -37,6 +37,18 @@ pub fn examine_module(
     }
 }
 
+pub fn examine_audit_line(report: &mut Findings, stack: &[Located]) {
+    let Some(ours) = stack.iter().position(|line| line.rule.is("account", pam::MODULE)) else {
+        let message = "PAM has no account line of ours, so no login is audited";
+        return report.problem(Check::Pam, message, "run gpuguard setup --apply --mode audit");
+    };
+    if let Some(early) = first_that_can_end("account", &stack[..ours]) {
+        let (module, file) = (&early.rule.module, early.file.display());
+        let message = format!("{module} in {file} can admit users before they are audited");
+        report.advice(Check::Pam, message, "move our lines above it");
+    }
+}
+
 pub fn examine_account_order(
     report: &mut Findings,
     stack: &[Located],
@@ -50,25 +62,20 @@ pub fn examine_account_order(
         let message = format!("{module} in {file} moves logins too, perhaps to another job");
         report.problem(Check::Pam, message, SET_UP);
     }
-    if let Some(position) =
-        stack.iter().position(|line| line.rule.kind == "account" && is_ours(line))
-    {
-        examine_jumps(report, stack, position, settings);
-    }
-    if let Some(lenient) =
-        lines().find(|line| is_ours(line)).filter(|line| line.rule.ignores_no_job())
-    {
+    let Some(position) = stack.iter().position(|line| line.rule.kind == "account" && is_ours(line))
+    else {
+        let message = "no required account line of ours refuses users who have no job";
+        return report.problem(Check::Pam, message, SET_UP);
+    };
+    examine_jumps(report, stack, position, settings);
+    let ours = &stack[position];
+    if ours.rule.ignores_no_job() {
         let message = format!(
-            "{lenient} has action_no_jobs=ignore, so only the other modules can refuse a user with no job"
+            "{ours} has action_no_jobs=ignore, so only the other modules can refuse a user with no job"
         );
         report.advice(Check::Pam, message, format!("unless that is meant, {SET_UP}"));
     }
-    if !lines().any(is_ours) {
-        let message = "no required account line of ours refuses users who have no job";
-        report.problem(Check::Pam, message, SET_UP);
-    } else if let Some(early) =
-        lines().take_while(|line| !is_ours(line)).find(|line| line.rule.can_end_the_stack())
-    {
+    if let Some(early) = first_that_can_end("account", &stack[..position]) {
         let (module, file) = (&early.rule.module, early.file.display());
         let message = format!("{module} in {file} can admit users before our account line runs");
         report.problem(Check::Pam, message, "move our lines above it");
@@ -90,9 +97,7 @@ pub fn examine_session_order(
         );
         report.problem(Check::Pam, message, "move our session lines to the end");
     }
-    if let Some(early) =
-        before.iter().find(|line| line.rule.kind == "session" && line.rule.can_end_the_stack())
-    {
+    if let Some(early) = first_that_can_end("session", before) {
         let (module, file) = (&early.rule.module, early.file.display());
         let message = format!("{module} in {file} can end the session stack before our line runs");
         report.problem(Check::Pam, message, "make that line optional");
@@ -102,6 +107,10 @@ pub fn examine_session_order(
             "our session line is not required, so a login that cannot be confined goes on";
         report.problem(Check::Pam, message, SET_UP);
     }
+}
+
+fn first_that_can_end<'a>(kind: &str, lines: &'a [Located]) -> Option<&'a Located> {
+    lines.iter().find(|line| line.rule.kind == kind && line.rule.can_end_the_stack())
 }
 
 /// Finds the lines that can jump over the one at `position`, for a user who is not exempt.
