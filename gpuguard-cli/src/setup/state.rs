@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gpuguard_cli::SCHEDULER;
-use gpuguard_core::{Context, Result};
+use gpuguard_core::{Context, Result, fail};
 use gpuguard_host::{Disk, Files, installed, output, system};
 use serde::{Deserialize, Serialize};
 
 use crate::replace::replace_file;
 use crate::sshd::Sshd;
+use crate::strays::AUDIT_TIMER;
 use crate::{bus, fence, selinux};
-
-const AUDIT_TIMER: &str = "gpuguard-audit.timer";
 
 /// The program that reads a file.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -127,7 +126,8 @@ impl State {
         installed::set_helper_setuid(self.setuid)
     }
 
-    /// The other way round. It goes on past a step that fails, so that as much as possible is back.
+    /// The other way round. It goes on past a step that fails, so that as much as possible is back,
+    /// and names every failure.
     pub fn fall_back_to(&self) -> Result<()> {
         let steps = [
             installed::set_helper_setuid(self.setuid || installed::helper_is_setuid()),
@@ -143,7 +143,11 @@ impl State {
             self.write(Reader::Scheduler)
                 .and_then(|changed| if changed { (SCHEDULER.restore)() } else { Ok(()) }),
         ];
-        steps.into_iter().collect()
+        let failures: Vec<_> = steps.into_iter().filter_map(|step| Some(step.err()?.0)).collect();
+        if !failures.is_empty() {
+            fail!("{}", failures.join("; "));
+        }
+        Ok(())
     }
 
     fn set_systemd(&self) -> Result<()> {

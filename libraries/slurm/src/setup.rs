@@ -120,13 +120,11 @@ pub fn start_recording(has_new_files: bool) -> Result<()> {
 /// A slurmd that we brought down comes back, and one that its owner stopped stays so.
 pub fn restore() -> Result<()> {
     let is_wanted = Slurmd::running().is_ok() || system::unit_is("slurmd", "is-failed");
-    if is_wanted {
-        restart_slurmd()?;
-    }
+    let restarted = if is_wanted { restart_slurmd() } else { Ok(()) };
     // With no plugin to keep it true, the inventory would only make the node look set up.
     match Slurmd::running().is_ok_and(|slurmd| slurmd.loaded_plugin().is_some()) {
-        true => Ok(()),
-        false => Store::of_this_node().forget_inventory(),
+        true => restarted,
+        false => restarted.and(Store::of_this_node().forget_inventory()),
     }
 }
 
