@@ -61,14 +61,14 @@ impl Arguments {
                 let status = self.apart(job);
                 // The terminal's answers to whatever the owner has asked it must not reach root's prompt.
                 let _ = rustix::termios::tcflush(std::io::stdin(), QueueSelector::IFlush);
-                status.cannot("start the shell")?
+                status?
             }
         };
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
         Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1).into())
     }
 
-    fn apart(&self, job: &JobRecord) -> std::io::Result<ExitStatus> {
+    fn apart(&self, job: &JobRecord) -> Result<ExitStatus> {
         let program = installed::program().to_string_lossy().into_owned();
         let apart = format!("--apart-from={}", admin());
         let own = [&program, "enter", &apart, job.id.as_str(), "--"].map(str::to_owned);
@@ -77,14 +77,14 @@ impl Arguments {
         let mut command = Command::new(if has_terminal { SCRIPT } else { &own[0] });
         command.env_clear().current_dir("/");
         command.envs(std::env::var_os("TERM").map(|kind| ("TERM", kind)));
-        sys::leave_nothing_open(&mut command)?;
+        sys::leave_nothing_open(&mut command).cannot("start the shell")?;
         if has_terminal {
             // script(1) makes a terminal and a session of its own, and relays keys and the window's size.
             command.args(["-qefc", &format!("exec {}", shell_words::join(words)), "/dev/null"]);
-            return command.status().cannot_at("run", SCRIPT).map_err(std::io::Error::other);
+            return command.status().cannot_at("run", SCRIPT);
         }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.args(&words[1..]).spawn()?;
+        let mut child = command.args(&words[1..]).spawn().cannot("start the shell")?;
         let (input, output, errors) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
         // What is typed is for another program of the pipeline, such as a pager.
@@ -94,7 +94,7 @@ impl Arguments {
             scope.spawn(|| errors.map(|errors| pump(errors, std::io::stderr())));
             output.map(|output| pump(output, std::io::stdout()))
         });
-        child.wait()
+        child.wait().cannot("wait for the shell")
     }
 
     fn as_the_owner(&self, job: &JobRecord, admin: &str) -> Result<ExitStatus> {

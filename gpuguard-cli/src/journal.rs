@@ -81,8 +81,8 @@ pub fn event(name: &str) -> String {
 }
 
 /// journalctl's option that keeps it from printing what nobody reads.
-pub fn only_fields(own: &str) -> String {
-    let own = comma_list(own.split(' ').map(|name| format!("GPUGUARD_{name}")));
+pub fn only_fields(own: &[&str]) -> String {
+    let own = comma_list(own.iter().map(|name| format!("GPUGUARD_{name}")));
     format!("--output-fields=GPUGUARD_LINE,_HOSTNAME,_PID,{own}")
 }
 

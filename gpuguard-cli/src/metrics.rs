@@ -109,7 +109,7 @@ fn count_logins(store: &Store) -> Result<BTreeMap<String, u64>> {
         logins.by_outcome.entry(outcome.into()).or_default();
     }
     let matches = [vec![journal::event(LOGIN)], vec![journal::event(PAM)]];
-    Source::default().read(&[journal::only_fields("EVENT"), from], &matches, |entry| {
+    Source::default().read(&[journal::only_fields(&["EVENT"]), from], &matches, |entry| {
         // A login that enters a job has an event in both modes, and PAM's line in one.
         let outcome = match entry.login_line() {
             Some(line) => {

@@ -55,7 +55,7 @@ struct User {
 impl Arguments {
     pub fn run(self) -> Result<()> {
         let mut options = vec![
-            journal::only_fields("EVENT USER COMMAND GPU_DEVICE"),
+            journal::only_fields(&["EVENT", "USER", "COMMAND", "GPU_DEVICE"]),
             format!("--since=@{}", self.since / 1000),
         ];
         options.extend(self.until.map(|ms| format!("--until=@{}", ms / 1000)));

@@ -12,8 +12,18 @@ use crate::journal::{self, Source, event, time_argument};
 use runs::{End, Run, Runs};
 
 const MAX_JOBS_NAMED: usize = 200;
-const FIELDS: &str =
-    "EVENT JOB JOB_NAME UID STARTED_MS GPU_INDEX GPU_DEVICE GPU_UUID GPU_PCI ADMIN";
+const FIELDS: &[&str] = &[
+    "EVENT",
+    "JOB",
+    "JOB_NAME",
+    "UID",
+    "STARTED_MS",
+    "GPU_INDEX",
+    "GPU_DEVICE",
+    "GPU_UUID",
+    "GPU_PCI",
+    "ADMIN",
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {
