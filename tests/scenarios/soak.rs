@@ -28,8 +28,13 @@ fn a_thousand_adoptions(node: &Node) {
         assert!(held.contains(&adoption), "a login had {adoption:?}, and the jobs had {held:?}");
     }
     let refusals = node.root("cat /run/lab/out/refused");
-    let expected =
-        ["is not one of your jobs", "is still starting", "is ending", "is no longer running"];
+    let expected = [
+        "is not one of your jobs",
+        "is still starting",
+        "is ending",
+        "is no longer running",
+        "was killed as it entered",
+    ];
     assert!(!refusals.is_empty(), "no adoption raced a job's start or end");
     assert_eq!(
         refusals.lines().find(|line| !expected.iter().any(|words| line.contains(words))),

@@ -92,6 +92,10 @@ impl<'a> Login<'a> {
         let (socket, mut line) = (self.root.socket, String::new());
         let heard =
             send(socket, request).and_then(|()| BufReader::new(socket).read_line(&mut line));
+        // Root's process is the one that enters the job, so whatever kills the job kills it too.
+        if let (Ok(0), Request::Enter { job, .. }) = (&heard, request) {
+            return Err(Refusal::Killed(job.clone()));
+        }
         let answer = heard.and_then(|_| Ok(serde_json::from_str::<Reply>(&line)?));
         Ok(answer.cannot("ask the login's root process")??)
     }
@@ -110,5 +114,32 @@ impl Jobs for Login<'_> {
     fn traced_caller(&self, Connection { from, to }: Connection) -> Option<String> {
         let trace = || (self.dialect.calling_job)([from, to], self.settings.caller_wait());
         self.traced_caller.get_or_init(trace).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+    use std::os::unix::net::UnixStream;
+
+    use gpuguard_core::Uid;
+    use gpuguard_core::fixtures::{DIALECT, job};
+
+    use super::*;
+    use crate::Why;
+
+    #[test]
+    fn a_login_that_is_killed_in_its_job_is_no_fault_of_the_node() {
+        let (roots, childs) = UnixStream::pair().unwrap();
+        roots.shutdown(Shutdown::Write).unwrap();
+        let root = Root { socket: &childs, oom_score: None };
+        let account = Account::by_uid(Uid(0)).unwrap();
+        let login = Login::new(root, &DIALECT, account, Ok(Vec::new())).unwrap();
+        assert!(login.check(&7.into()).unwrap_err().cause().is_some());
+
+        let choice = Choice { job: Some(job(7, 0, &[0])), ..Choice::outside_jobs(Why::NoJob) };
+        let refusal = login.enter(choice, true).err().unwrap();
+        assert_eq!(refusal.cause(), None);
+        assert!(refusal.reason(&DIALECT).contains("killed as it entered job 7"));
     }
 }

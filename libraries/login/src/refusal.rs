@@ -21,6 +21,7 @@ pub enum Refusal {
     },
     OnlyInJobs,
     Starting(JobId),
+    Killed(JobId),
     /// What the user asked for cannot be done, for a reason that is already a sentence.
     Request(String),
     /// The node has a fault.
@@ -76,6 +77,8 @@ impl Refusal {
                 "this node admits no login outside a job, so name one of your jobs instead of `none`.".into(),
             Self::Starting(job) =>
                 format!("job {job} is still starting on this node, so try again in a moment."),
+            Self::Killed(job) =>
+                format!("this login was killed as it entered job {job}, so check whether the job has ended or is out of memory."),
             Self::Failed(Stale(job)) =>
                 format!("job {job} is no longer running on this node, so check it with {queue}."),
             Self::Failed(Ending(job)) =>
