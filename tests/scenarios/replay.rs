@@ -1,16 +1,17 @@
 //! A replay of PBS: events that were recorded from the real one go through the real hook file.
 //! The kernel, sshd and PAM are real. `make test-pbs` has PBS itself.
 
-use gpuguard_lab::{Mode, Node, Terminal};
+use gpuguard_lab::{Node, Terminal};
 
 use crate::runner::Scenario;
 use crate::scenario;
+use crate::setup::on_stock;
 
+/// Slurm has no plugin here, since it would keep writing the inventory that these leave to PBS.
 pub fn all() -> Vec<Scenario> {
     vec![
-        scenario!(jobs_get_their_cards_and_give_them_back).modes(&[Mode::Off]),
-        scenario!(a_card_waits_for_its_last_process_and_a_lost_end_is_made_up)
-            .modes(&[Mode::Off])
+        on_stock(scenario!(jobs_get_their_cards_and_give_them_back)),
+        on_stock(scenario!(a_card_waits_for_its_last_process_and_a_lost_end_is_made_up))
             .full_only(),
     ]
 }
