@@ -107,7 +107,8 @@ fn the_ansible_role_changes_only_what_differs(node: &Node) {
         variables.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         let play = json!([{ "hosts": "all", "gather_facts": false, "vars": variables, "roles": [repository().join("ansible/roles/gpuguard")] }]);
         std::fs::write(directory.path().join("play.yml"), play.to_string()).unwrap();
-        let settings = "ANSIBLE_PIPELINING=1 ANSIBLE_TIMEOUT=60 ANSIBLE_PYTHON_INTERPRETER=/usr/bin/python3 ANSIBLE_PACKAGE_USE=apt";
+        // Every cell's node has the same name, so by default two cells would share one connection.
+        let settings = "ANSIBLE_SSH_CONTROL_PATH_DIR=$PWD ANSIBLE_PIPELINING=1 ANSIBLE_TIMEOUT=60 ANSIBLE_PYTHON_INTERPRETER=/usr/bin/python3 ANSIBLE_PACKAGE_USE=apt";
         let run = node.as_client(
             directory.path(),
             &format!(
