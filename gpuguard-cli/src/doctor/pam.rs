@@ -55,15 +55,14 @@ pub fn examine_account_order(
     service: &str,
     settings: &Settings,
 ) {
-    let lines = || stack.iter().filter(|line| line.rule.kind == "account");
-    let is_ours = |line: &Located| line.rule.runs(pam::MODULE) && line.rule.is_binding();
-    if let Some(peer) = lines().find(|line| line.rule.is_peer_in(service)) {
+    let mut lines = stack.iter().filter(|line| line.rule.kind == "account");
+    if let Some(peer) = lines.find(|line| line.rule.is_peer_in(service)) {
         let (module, file) = (SCHEDULER.adopting_module.unwrap_or_default(), peer.file.display());
         let message = format!("{module} in {file} moves logins too, perhaps to another job");
         report.problem(Check::Pam, message, SET_UP);
     }
-    let Some(position) = stack.iter().position(|line| line.rule.kind == "account" && is_ours(line))
-    else {
+    let is_ours = |line: &Located| line.rule.is("account", pam::MODULE) && line.rule.is_binding();
+    let Some(position) = stack.iter().position(is_ours) else {
         let message = "no required account line of ours refuses users who have no job";
         return report.problem(Check::Pam, message, SET_UP);
     };
