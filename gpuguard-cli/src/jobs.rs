@@ -25,7 +25,7 @@ pub fn in_the_cluster() -> Result<Vec<QueuedJob>> {
 /// The one of this node's `jobs` that `typed` names, and its step.
 pub fn select<'a>(jobs: &'a [JobRecord], typed: &str) -> Result<(&'a JobRecord, Option<String>)> {
     let dialect = SCHEDULER.dialect;
-    selector::select(jobs, typed, dialect, JobRecord::is_abandoned).map_err(|refusal| {
+    selector::select(jobs, typed, dialect, |job| Ok(job.is_abandoned())).map_err(|refusal| {
         match queue::explained(refusal.clone(), system::caller(), dialect) {
             same if same == refusal && jobs.is_empty() => Error(NONE_HERE.into()),
             explained => Error(explained.reason(dialect)),

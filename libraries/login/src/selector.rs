@@ -40,11 +40,15 @@ pub fn select<'a>(
     jobs: &'a [JobRecord],
     typed: &str,
     dialect: &Dialect,
-    is_over: impl Fn(&JobRecord) -> bool,
+    is_over: impl Fn(&JobRecord) -> Result<bool, Refusal>,
 ) -> Result<(&'a JobRecord, Option<String>), Refusal> {
     let (mut found, step) = matches(jobs, typed, dialect);
     if found.len() > 1 {
-        found.retain(|job| !is_over(job));
+        for job in std::mem::take(&mut found) {
+            if !is_over(job)? {
+                found.push(job);
+            }
+        }
     }
     let wanted = typed.to_owned();
     match (found.as_slice(), step) {
@@ -113,7 +117,7 @@ mod tests {
     }
 
     fn selected(typed: &str) -> String {
-        match select(&jobs(), typed, &DIALECT, |_| false) {
+        match select(&jobs(), typed, &DIALECT, |_| Ok(false)) {
             Ok((job, step)) => {
                 format!("{}{}", job.id, step.map_or(String::new(), |s| format!(".{s}")))
             }
@@ -169,7 +173,7 @@ mod tests {
     fn a_job_that_is_over_makes_no_name_ambiguous() {
         let jobs = jobs();
         assert_eq!(
-            select(&jobs, "sweep", &DIALECT, |job| job.id == 11.into()).unwrap().0.id,
+            select(&jobs, "sweep", &DIALECT, |job| Ok(job.id == 11.into())).unwrap().0.id,
             12.into()
         );
     }

@@ -122,8 +122,10 @@ impl Chooser<'_> {
                 Err(error) => damage = Some(Damaged(error).into()),
             }
         }
-        let is_over =
-            |job: &JobRecord| self.jobs.check(&job.id).is_err_and(|why| why.means_no_job());
+        let is_over = |job: &JobRecord| match self.jobs.check(&job.id) {
+            Err(why) if why.lets_another_job_serve() => Ok(why.means_no_job()),
+            checked => checked.map(|()| false),
+        };
         let chosen =
             selector::select(&records, wanted, self.dialect, is_over).and_then(|(job, step)| {
                 self.jobs.check(&job.id).map(|()| Choice::of(job.clone(), step, Why::Asked))

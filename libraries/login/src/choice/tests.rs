@@ -137,6 +137,8 @@ fn a_job_that_is_asked_for_is_the_only_one_that_will_do() {
         ("8 7:damaged", "asks=sweep", "Damaged"),
         ("8:sweep 7:sweep", "asks=sweep", "Ambiguous"),
         ("8:sweep 7:sweep:gone", "asks=sweep", "8 asked"),
+        ("8:sweep:suspended 7:sweep", "asks=sweep", "Ambiguous"),
+        ("8:sweep:silent 7:sweep:silent", "asks=sweep", "NoAnswer"),
         ("7", "asks=none", "OnlyInJobs"),
         ("7", "asks=None admit", "outside asked"),
     ]);
