@@ -29,7 +29,7 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
     }
     examine_module(report, &stack, sshd.pam_service(), settings);
     if settings.audit {
-        examine_audit_line(report, &stack);
+        examine_audit_line(report, &stack, settings);
         return Ok(());
     }
     if sshd.root.punishes_refused_logins() {

@@ -37,12 +37,13 @@ pub fn examine_module(
     }
 }
 
-pub fn examine_audit_line(report: &mut Findings, stack: &[Located]) {
+pub fn examine_audit_line(report: &mut Findings, stack: &[Located], settings: &Settings) {
     let Some(ours) = stack.iter().position(|line| line.rule.is("account", pam::MODULE)) else {
         let message = "PAM has no account line of ours, so no login is audited";
         return report.problem(Check::Pam, message, "run gpuguard setup --apply --mode audit");
     };
-    if let Some(early) = first_that_can_end("account", &stack[..ours]) {
+    let ending = first_that_can_end("account", &stack[..ours]);
+    for early in ending.into_iter().chain(jumping_over(stack, ours, settings)) {
         let (module, file) = (&early.rule.module, early.file.display());
         let message = format!("{module} in {file} can admit users before they are audited");
         report.advice(Check::Pam, message, "move our lines above it");
@@ -112,23 +113,34 @@ fn first_that_can_end<'a>(kind: &str, lines: &'a [Located]) -> Option<&'a Locate
     lines.iter().find(|line| line.rule.kind == kind && line.rule.can_end_the_stack())
 }
 
-/// Finds the lines that can jump over the one at `position`, for a user who is not exempt.
 fn examine_jumps(report: &mut Findings, stack: &[Located], position: usize, settings: &Settings) {
-    let Some((ours, before)) = stack[..=position].split_last() else { return };
-    let alike = before
-        .iter()
-        .rev()
-        .filter(|line| line.rule.kind == ours.rule.kind && line.level == ours.level);
-    for (line, distance) in alike.zip(1..) {
-        let is_for_the_exempt = line.rule.passes_only_the_exempt(settings)
-            && line.rule.control.contains("default=ignore");
-        if line.rule.longest_jump() >= distance && !is_for_the_exempt {
-            let message = format!(
-                "{line} can jump over our {} line for users who are not exempt",
-                ours.rule.kind
-            );
-            let fix = format!("shorten that jump, or if setup wrote it, {SET_UP}");
-            report.problem(Check::Pam, message, fix);
-        }
+    for line in jumping_over(stack, position, settings) {
+        let kind = &line.rule.kind;
+        let message = format!("{line} can jump over our {kind} line for users who are not exempt");
+        report.problem(
+            Check::Pam,
+            message,
+            format!("shorten that jump, or if setup wrote it, {SET_UP}"),
+        );
     }
+}
+
+/// The lines that can jump over the one at `position`, for a user who is not exempt.
+fn jumping_over<'a>(
+    stack: &'a [Located],
+    position: usize,
+    settings: &Settings,
+) -> Vec<&'a Located> {
+    let ours = &stack[position];
+    let is_alike = |line: &&Located| line.rule.kind == ours.rule.kind && line.level == ours.level;
+    let is_for_the_exempt = |line: &Located| {
+        line.rule.passes_only_the_exempt(settings) && line.rule.control.contains("default=ignore")
+    };
+    let upwards = stack[..position].iter().rev().filter(is_alike).zip(1..);
+    upwards
+        .filter(|(line, distance)| {
+            line.rule.longest_jump() >= *distance && !is_for_the_exempt(line)
+        })
+        .map(|(line, _)| line)
+        .collect()
 }
