@@ -47,7 +47,7 @@ pub fn drop_if_abandoned(store: &Store, record: &JobRecord) -> Result<()> {
     Ok(())
 }
 
-/// Removes the job's record, and tells the journal that it has given up its GPUs.
+/// Removes the job's record. If that can be read, the journal learns that its GPUs are free.
 pub fn retire(store: &Store, records: &OwnersRecords<'_>, owner: Uid, job: &JobId) -> Result<()> {
     // The rest of the tidying comes last. It can fail, and a second try has no record to tell of.
     if let Ok(Some(record)) = store.job(owner, job) {
