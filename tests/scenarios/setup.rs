@@ -172,11 +172,11 @@ fn a_failure_is_rolled_back(node: &Node) {
 fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
     let mistake = "/etc/ssh/sshd_config.d/mistake.conf";
     let no_start = "/etc/systemd/system/slurmd.service.d/no-start.conf";
-    let mend = format!(
-        "rm -f {mistake} {no_start}; systemctl daemon-reload; systemctl reset-failed
-         systemctl start slurmd; await_slurmd; gpuguard setup --undo >/dev/null"
-    );
-    node.undo_later(&mend);
+    let mend = format!("rm -f {mistake} {no_start}; systemctl daemon-reload");
+    node.undo_later(&format!(
+        "{mend}; systemctl reset-failed; systemctl start slurmd; await_slurmd
+         gpuguard setup --undo >/dev/null"
+    ));
     let before = snapshot(node);
     node.root(&format!("gpuguard setup --apply; echo Nonsense >{mistake}"));
     node.root(&(write(no_start, "[Service]\nExecStartPre=false\n") + "systemctl daemon-reload"));
@@ -184,7 +184,7 @@ fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
     let is_told = [mistake, "slurmd.service"].map(|failure| stopped.stderr.contains(failure));
     assert_eq!((stopped.status, is_told), (1, [true, true]), "{stopped:?}");
     node.root("[ ! -e /run/gpuguard/inventory.json ]");
-    node.root(&mend);
+    node.root(&format!("{mend}; gpuguard setup --undo; systemctl is-active slurmd; await_slurmd"));
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 

@@ -140,8 +140,7 @@ impl State {
             self.set_logind(),
             self.set_systemd(),
             if self.policy { Ok(()) } else { selinux::unload() },
-            self.write(Reader::Scheduler)
-                .and_then(|changed| if changed { (SCHEDULER.restore)() } else { Ok(()) }),
+            self.write(Reader::Scheduler).and_then(SCHEDULER.restore),
         ];
         let failures: Vec<_> = steps.into_iter().filter_map(|step| Some(step.err()?.0)).collect();
         if !failures.is_empty() {
