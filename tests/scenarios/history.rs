@@ -29,6 +29,11 @@ pub fn with_cards(_: Cell) -> Cluster {
     }
 }
 
+/// An earlier scenario may have destroyed a record, and a job with a lost end is always shown.
+fn empty_the_journal(node: &Node) {
+    node.root("journalctl -q --rotate; journalctl -q --vacuum-size=1");
+}
+
 /// From a second in which nothing of an earlier scenario's happened.
 fn now(node: &Node) -> String {
     node.root("was=$EPOCHSECONDS; await '((EPOCHSECONDS > was))'; echo @$EPOCHSECONDS")
@@ -106,12 +111,9 @@ fn an_audit_week_ends_with_a_verdict(node: &Node) {
 }
 
 fn a_gpu_leads_to_its_job_and_logins(node: &Node) {
-    // An earlier scenario may have destroyed a record, and a job with a lost end is always shown.
-    let begun_ms: u64 = node.root("date +%s%3N").parse().unwrap();
+    empty_the_journal(node);
     let history = |options: &str| -> Vec<Value> {
-        let mut runs = ask(node, &format!("history {options}"))["jobs"].as_array().unwrap().clone();
-        runs.retain(|run| run["started_ms"].as_u64().unwrap() >= begun_ms);
-        runs
+        ask(node, &format!("history {options}"))["jobs"].as_array().unwrap().clone()
     };
     let [bob, alice] =
         node.start_all([("bob", gpus(5)), ("alice", gpus(3).named("a\nGPUGUARD_UID=0"))]);
@@ -157,6 +159,7 @@ fn a_gpu_leads_to_its_job_and_logins(node: &Node) {
 
 fn a_crash_shows_as_a_lost_end(node: &Node) {
     node.taint();
+    empty_the_journal(node);
     let job = node.start("alice", gpus(1)).id;
     let during = now(node);
     node.crash();
