@@ -70,6 +70,20 @@ interleave() {
     done
 }
 
+# time_crowds TURNS WAY...: 7 rounds with alice's job alone, then 7 as WAY_crowded beside 31 of bob's, and so on.
+time_crowds() {
+    for _ in $(seq "$1"); do
+        # A new job each time, since this slurmstepd keeps a thread for each login that it has had.
+        add_job
+        interleave 7 "${@:2}"
+        add_jobs bob 31
+        interleave 7 "${@:2}" | sed 's/ /_crowded /'
+        await_watchers
+        squeue -h -o %i | xargs scancel
+        await no_jobs
+    done
+}
+
 # srun and each slurmstepd read this anew. Only the prolog waits for a restart of slurmd.
 plugin() {
     if [ "$1" = with ]; then echo 'optional /usr/lib/gpuguard/spank_gpuguard.so'; fi >/etc/slurm/plugstack.conf

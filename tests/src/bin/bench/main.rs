@@ -6,12 +6,13 @@ mod samples;
 use std::process::ExitCode;
 
 use gpuguard_lab::{CELLS, Cell, Cluster, Mode, Node, Setup, gpus};
-use samples::Samples;
+use samples::{Samples, Spread};
 
 type Part = (&'static str, fn(&Node));
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("added", added_time),
+    ("crowd", alone_or_among_32),
     ("many", one_job_or_a_hundred),
     ("ssh", logins::one_at_a_time),
     ("burst", logins::all_at_once),
@@ -22,6 +23,9 @@ const PARTS: [Part; 9] = [
     ("fence", fence),
 ];
 const ROUNDS: usize = 21;
+/// Each mode's name, its way in bench.sh, and the same call with no guard.
+const MODES: [(&str, &str, &str); 2] =
+    [("PAM mode", "pam", "bare_stack"), ("ForceCommand mode", "force_command", "bare_shell")];
 
 fn main() -> ExitCode {
     let (flags, wanted): (Vec<String>, _) =
@@ -104,8 +108,6 @@ fn added_time(node: &Node) {
     node.root("mount -o remount,favordynmods /sys/fs/cgroup");
     measure("1 job, cgroups mounted with favordynmods");
     node.root("mount -o remount,nsdelegate,memory_recursiveprot --options-mode=ignore /sys/fs/cgroup; ! grep favordynmods /proc/mounts");
-    bench(node, "add_jobs bob 31");
-    measure("32 jobs, one of them the user's");
 }
 
 /// Two users take turns on one node, so that the machine's changing speed is the same for both.
@@ -115,23 +117,34 @@ fn one_job_or_a_hundred(node: &Node) {
     let script = format!("add_jobs bob 100; add_jobs alice 1; interleave {} {ways}", 3 * ROUNDS);
     let samples = Samples::parse(&bench(node, &script));
     println!("\nAdded to a login: ms for a user with 1 job, and for one with 100");
-    for (name, way, baseline) in
-        [("PAM mode", "pam", "bare_stack"), ("ForceCommand mode", "force_command", "bare_shell")]
-    {
+    for (name, way, baseline) in MODES {
         let [one, many] = [way, &format!("{way}_for_bob")].map(|way| samples.added(way, baseline));
-        let more = (many.median / one.median - 1.0) * 100.0;
-        println!("  {name:24}{:20}{:20}{more:+.0}%", one.to_string(), many.to_string());
+        print_growth(name, one, many);
     }
+}
+
+/// Another user's jobs come and go, so that the machine's changing speed meets both sides alike.
+fn alone_or_among_32(node: &Node) {
+    let script = "time_crowds 9 bare_stack bare_shell peer pam force_command";
+    let samples = Samples::parse(&bench(node, script));
+    println!("\nAdded to a login: ms with 1 job on the node, and with 31 more of another user's");
+    for (name, way, baseline) in
+        [("pam_slurm_adopt", "peer", "bare_stack")].into_iter().chain(MODES)
+    {
+        let crowded = samples.added(&format!("{way}_crowded"), &format!("{baseline}_crowded"));
+        print_growth(name, samples.added(way, baseline), crowded);
+    }
+}
+
+fn print_growth(name: &str, few: Spread, many: Spread) {
+    let more = (many.median / few.median - 1.0) * 100.0;
+    println!("  {name:24}{:20}{:20}{more:+.0}%", few.to_string(), many.to_string());
 }
 
 fn beside_pbs_attach(node: &Node) {
     node.set_up(&Setup { cluster: Cluster::default(), mode: Mode::ForceCommand });
     let job = node.start("alice", gpus(1)).id;
-    let rows = [
-        ("pbs_attach alone", "pbs_attach", "bare_true"),
-        ("PAM mode", "pam", "bare_stack"),
-        ("ForceCommand mode", "force_command", "bare_shell"),
-    ];
+    let rows = [("pbs_attach alone", "pbs_attach", "bare_true"), MODES[0], MODES[1]];
     let ways: String = rows.iter().map(|(_, way, baseline)| format!(" {way} {baseline}")).collect();
     let samples =
         Samples::parse(&bench(node, &format!("prepare; job={job}; interleave {ROUNDS}{ways}")));
