@@ -72,6 +72,7 @@ interleave() {
 
 # time_crowds TURNS WAY...: 7 rounds with alice's job alone, then 7 as WAY_crowded beside 31 of bob's, and so on.
 time_crowds() {
+    set -o pipefail
     for _ in $(seq "$1"); do
         # A new job each time, since this slurmstepd keeps a thread for each login that it has had.
         add_job
@@ -79,7 +80,7 @@ time_crowds() {
         add_jobs bob 31
         interleave 7 "${@:2}" | sed 's/ /_crowded /'
         await_watchers
-        squeue -h -o %i | xargs scancel
+        cancel_all
         await no_jobs
     done
 }
