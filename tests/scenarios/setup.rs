@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(it_refuses_where_users_would_be_locked_out).quick_on_v1(),
         scenario!(a_failure_is_rolled_back).full_only(),
         scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
+        scenario!(undo_starts_no_slurmd_whose_files_it_left_alone).full_only(),
         scenario!(audit_beside_pam_slurm_adopt_then_taking_over)
             .quick_on_v1()
             .unconstrained()
@@ -184,8 +185,21 @@ fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
     let is_told = [mistake, "slurmd.service"].map(|failure| stopped.stderr.contains(failure));
     assert_eq!((stopped.status, is_told), (1, [true, true]), "{stopped:?}");
     node.root("[ ! -e /run/gpuguard/inventory.json ]");
+    let again = node.try_root(&format!("rm {mistake}; gpuguard setup --undo"));
+    assert!(again.status == 1 && again.stderr.contains("slurmd.service"), "{again:?}");
     node.root(&format!("{mend}; gpuguard setup --undo; systemctl is-active slurmd; await_slurmd"));
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
+}
+
+fn undo_starts_no_slurmd_whose_files_it_left_alone(node: &Node) {
+    node.undo_later("systemctl restart slurmd; await_slurmd; rm -f /run/gpuguard/inventory.json");
+    let sites_line = "echo optional /usr/lib/gpuguard/spank_gpuguard.so >$file";
+    node.edit("/etc/slurm/plugstack.conf", sites_line);
+    undo_afterwards(node);
+    node.root("gpuguard setup --apply; systemctl kill --signal=KILL slurmd");
+    node.wait_for("systemctl is-failed slurmd");
+    node.root("gpuguard setup --undo; systemctl is-failed slurmd");
+    assert_eq!(node.view("carol"), ALL);
 }
 
 fn audit_beside_pam_slurm_adopt_then_taking_over(node: &Node) {

@@ -44,9 +44,7 @@ impl PackageHook {
             }
             Self::Removing => {
                 refuse_while_in_use(saved.as_ref())?;
-                if system::set_enabled(METRICS_TIMER, false)? && system::systemd_is_running() {
-                    system::systemctl(&["stop", METRICS_TIMER])?;
-                }
+                system::set_enabled_now(METRICS_TIMER, false)?;
                 if saved.is_some() {
                     return take_back(saved, false).map(drop);
                 }

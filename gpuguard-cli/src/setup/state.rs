@@ -105,7 +105,7 @@ impl State {
         }
         installed::set_helper_setuid(self.setuid)?;
         system::set_enabled(fence::SERVICE, self.fence)?;
-        system::set_enabled(AUDIT_TIMER, self.audit_timer).map(drop)
+        system::set_enabled(AUDIT_TIMER, self.audit_timer)
     }
 
     /// Jobs have their records before any login depends on them.
@@ -115,13 +115,13 @@ impl State {
         if self.policy {
             selinux::load()?;
         }
-        (SCHEDULER.start_recording)(self.write(Reader::Scheduler)?)?;
+        self.write_and_tell(Reader::Scheduler, SCHEDULER.start_recording)?;
         self.set_logind()?;
         self.set_bus()?;
         installed::set_helper_setuid(self.setuid || installed::helper_is_setuid())?;
         self.write(Reader::Pam)?;
         fence::set_service(self.fence)?;
-        self.set_audit_timer()?;
+        system::set_enabled_now(AUDIT_TIMER, self.audit_timer)?;
         self.set_sshd()?;
         installed::set_helper_setuid(self.setuid)
     }
@@ -135,12 +135,14 @@ impl State {
             self.restore_sshd().and_then(|()| installed::set_helper_setuid(self.setuid)),
             self.write(Reader::Pam).map(drop),
             self.write(Reader::Gpuguard).and_then(|_| fence::set_service(self.fence)),
-            self.set_audit_timer(),
+            system::set_enabled_now(AUDIT_TIMER, self.audit_timer),
             self.set_bus(),
             self.set_logind(),
             self.set_systemd(),
             if self.policy { Ok(()) } else { selinux::unload() },
-            self.write(Reader::Scheduler).and_then(SCHEDULER.restore),
+            self.write_and_tell(Reader::Scheduler, |is_unread| {
+                if is_unread { (SCHEDULER.restore)() } else { Ok(()) }
+            }),
         ];
         let failures: Vec<_> = steps.into_iter().filter_map(|step| Some(step.err()?.0)).collect();
         if !failures.is_empty() {
@@ -150,33 +152,32 @@ impl State {
     }
 
     fn set_systemd(&self) -> Result<()> {
-        if self.write(Reader::Systemd)? && system::systemd_is_running() {
-            system::systemctl(&["daemon-reload"])?;
-        }
-        Ok(())
+        self.write_and_tell(Reader::Systemd, |is_unread| {
+            if is_unread && system::systemd_is_running() {
+                system::systemctl(&["daemon-reload"])?;
+            }
+            Ok(())
+        })
     }
 
     fn set_logind(&self) -> Result<()> {
-        if self.write(Reader::Logind)? {
-            // This makes it read its files again. One that is not running will read them anyway.
-            let _ = system::systemctl(&["kill", "--signal=HUP", "systemd-logind"]);
-        }
-        Ok(())
+        self.write_and_tell(Reader::Logind, |is_unread| {
+            if is_unread {
+                // This makes it read its files again. One that is not running will read them anyway.
+                let _ = system::systemctl(&["kill", "--signal=HUP", "systemd-logind"]);
+            }
+            Ok(())
+        })
     }
 
     fn set_bus(&self) -> Result<()> {
         self.write(Reader::Podman)?;
-        if self.write(Reader::Bus)? && system::systemd_is_running() {
-            bus::reload();
-        }
-        Ok(())
-    }
-
-    fn set_audit_timer(&self) -> Result<()> {
-        if system::set_enabled(AUDIT_TIMER, self.audit_timer)? && system::systemd_is_running() {
-            system::systemctl(&[if self.audit_timer { "start" } else { "stop" }, AUDIT_TIMER])?;
-        }
-        Ok(())
+        self.write_and_tell(Reader::Bus, |is_unread| {
+            if is_unread && system::systemd_is_running() {
+                bus::reload();
+            }
+            Ok(())
+        })
     }
 
     fn set_sshd(&self) -> Result<()> {
@@ -201,6 +202,18 @@ impl State {
             Sshd::reload_if_running()?;
         }
         Ok(())
+    }
+
+    /// `tell` learns whether `reader` has yet to read its files. If it fails or is interrupted, a mark
+    /// tells the next run so, which would find the files right. A boot, where all is read, clears that.
+    fn write_and_tell(&self, reader: Reader, tell: impl FnOnce(bool) -> Result<()>) -> Result<()> {
+        let mark = PathBuf::from(format!("/run/gpuguard-setup.unread-{reader:?}"));
+        if !self.write(reader)? && !mark.exists() {
+            return tell(false);
+        }
+        // A full /run must not stop an undo.
+        let _ = std::fs::write(&mark, "");
+        tell(true).map(|()| drop(std::fs::remove_file(&mark)))
     }
 
     /// Gives whether that changed any of `reader`'s files.

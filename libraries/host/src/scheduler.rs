@@ -48,7 +48,7 @@ pub struct Scheduler {
     /// Returns once each running job has its record.
     pub start_recording: fn(has_new_files: bool) -> Result<()>,
     /// Has the daemon read the files that setup has restored.
-    pub restore: fn(has_changed: bool) -> Result<()>,
+    pub restore: fn() -> Result<()>,
 }
 
 /// How much of a scheduler this machine has. The commands go by the one that has most.

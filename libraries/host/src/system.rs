@@ -74,12 +74,21 @@ pub fn is_enabled(unit: &str) -> bool {
     systemctl(&["is-enabled", unit]).is_ok()
 }
 
-/// It works in a chroot too. Gives whether that was a change.
-pub fn set_enabled(unit: &str, enabled: bool) -> Result<bool> {
+/// It works in a chroot too.
+pub fn set_enabled(unit: &str, enabled: bool) -> Result<()> {
     if enabled == is_enabled(unit) {
-        return Ok(false);
+        return Ok(());
     }
-    systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }, unit]).map(|()| true)
+    systemctl(&["--no-reload", if enabled { "enable" } else { "disable" }, unit])
+}
+
+/// Starts or stops it as well, where systemd runs.
+pub fn set_enabled_now(unit: &str, enabled: bool) -> Result<()> {
+    set_enabled(unit, enabled)?;
+    if !systemd_is_running() || enabled == unit_is(unit, "is-active") {
+        return Ok(());
+    }
+    systemctl(&[if enabled { "start" } else { "stop" }, unit])
 }
 
 /// Tries `check` until it passes. If it never does, its last error is the cause.

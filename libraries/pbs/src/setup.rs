@@ -1,6 +1,6 @@
 //! Setup's part for PBS. It changes nothing of PBS's, and restarts nothing.
 
-use gpuguard_core::{Context, Result, Store};
+use gpuguard_core::{Context, Result};
 use gpuguard_host::{Files, Findings, Needs, installed, system};
 
 use crate::doctor;
@@ -28,8 +28,4 @@ pub fn needs_offline() -> Needs {
 /// The hook's periodic work learns the cards, and completes the records from audit mode.
 pub fn start_recording() -> Result<()> {
     system::run(&installed::program().to_string_lossy(), &["pbs-tend"]).map(drop)
-}
-
-pub fn restore(has_changed: bool) -> Result<()> {
-    if has_changed { Store::of_this_node().forget_inventory() } else { Ok(()) }
 }

@@ -118,17 +118,11 @@ pub fn start_recording(has_new_files: bool) -> Result<()> {
 }
 
 /// A slurmd that we brought down comes back, and one that its owner stopped stays so.
-pub fn restore(has_changed: bool) -> Result<()> {
-    let has_failed = system::unit_is("slurmd", "is-failed");
-    if !has_changed {
-        // An earlier undo may have left it so. A fault of slurmd's own must not stop every undo.
-        if has_failed && let Err(error) = restart_slurmd() {
-            output::warn(&error.0);
-        }
-        return Ok(());
-    }
-    let is_wanted = has_failed || Slurmd::running().is_ok();
+pub fn restore() -> Result<()> {
+    let is_wanted = Slurmd::running().is_ok() || system::unit_is("slurmd", "is-failed");
     let restarted = if is_wanted { restart_slurmd() } else { Ok(()) };
+    let restarted =
+        restarted.cannot("bring slurmd back (systemctl reset-failed slurmd leaves it down)");
     // With no plugin to keep it true, the inventory would only make the node look set up.
     match Slurmd::running().is_ok_and(|slurmd| slurmd.loaded_plugin().is_some()) {
         true => restarted,
