@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         unit::command(text, &|_| Some(text.into())),
         Options::parse(text.split(' ').map(Into::into)),
     );
-    let _ = pam::Rule::parse(text).map(|rule| rule.longest_jump());
+    let _ = pam::Rule::parse(text).map(|rule| rule.longest_jump(&settings));
     if marked::without_blocks(text).as_deref() == Some(text) && text.ends_with('\n') {
         let edited = marked::append(&marked::prepend(text, "first\n"), "last\n");
         assert_eq!(marked::without_blocks(&edited).as_deref(), Some(text));

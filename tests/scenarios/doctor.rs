@@ -14,6 +14,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(a_process_called_slurmd_is_not_believed).quick_on_v1(),
         scenario!(its_advice_keeps_refusals_from_shutting_root_out)
             .only(|cell| cell.suite != "bookworm"),
+        scenario!(it_names_a_second_pam_service).only(|cell| cell.suite != "bookworm").full_only(),
         scenario!(it_goes_by_the_setting_that_slurmd_loaded).unconstrained().full_only(),
         scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).full_only(),
         scenario!(it_names_faults_of_the_settings).full_only(),
@@ -225,6 +226,19 @@ fn its_advice_keeps_refusals_from_shutting_root_out(node: &Node) {
     node.edit(PENALTY_EXEMPTIONS, "rm $file; reload_sshd");
     assert!(node.root("gpuguard doctor").contains("PerSourcePenaltyExemptList"));
     assert_eq!(root_after_refusals().status, 255);
+}
+
+/// Audit mode's log would lack that user's logins, which is no reason to drain the node.
+fn it_names_a_second_pam_service(node: &Node) {
+    let health = || {
+        let outcome = node.try_root("gpuguard doctor --health");
+        (outcome.status, outcome.stdout.contains("another PAM service"))
+    };
+    assert_eq!(health(), (0, false));
+    node.set_sshd("Match User carol\nPAMServiceName login\n");
+    assert_eq!(health(), (1, true));
+    node.set_settings("audit = true");
+    assert_eq!(health(), (0, true));
 }
 
 fn it_goes_by_the_setting_that_slurmd_loaded(node: &Node) {

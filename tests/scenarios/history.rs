@@ -100,7 +100,9 @@ fn an_audit_week_ends_with_a_verdict(node: &Node) {
     node.edit("/etc/pam.d/sshd", "sed -i '1i account sufficient pam_permit.so' $file");
     assert_eq!(gaps(), [true, true]);
     node.root("sed -i '1s/sufficient/[success=9 default=ignore]/' /etc/pam.d/sshd");
-    assert_eq!(gaps(), [true, true]);
+    assert!(node.root("gpuguard doctor --health").contains("shorten that jump"));
+    node.root("sed -i 1d /etc/pam.d/sshd; gpuguard setup --apply");
+    assert_eq!(gaps(), [false, false]);
 
     node.root("sed -i /pam_gpuguard/d /etc/pam.d/sshd");
     let unaudited = node.try_root("gpuguard doctor --health");

@@ -8,6 +8,7 @@ use gpuguard_login::selector;
 
 use super::pam::{
     examine_account_order, examine_audit_line, examine_module, examine_session_order,
+    level_of_a_gap,
 };
 use crate::mode::Mode;
 use crate::selinux;
@@ -28,6 +29,15 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
         report.problem(Check::Sshd, message, fix);
     }
     examine_module(report, &stack, sshd.pam_service(), settings);
+    for (file, _) in
+        sshd.launch.files(&Disk)?.iter().filter(|(_, its)| its.varies_pam_service(settings))
+    {
+        let message = format!(
+            "a Match in {} gives some users another PAM service, which gpuguard does not guard",
+            file.display()
+        );
+        report.add(Check::Sshd, level_of_a_gap(settings), message, "take that PAMServiceName out");
+    }
     if settings.audit {
         examine_audit_line(report, &stack, settings);
         return Ok(());
@@ -37,15 +47,6 @@ pub fn examine(report: &mut Findings, settings: &Settings, mode: &mut Option<Mod
         let fix =
             "list your login, compute and management nodes in sshd's PerSourcePenaltyExemptList";
         report.advice(Check::Sshd, message, fix);
-    }
-    for (file, _) in
-        sshd.launch.files(&Disk)?.iter().filter(|(_, its)| its.varies_pam_service(settings))
-    {
-        let message = format!(
-            "a Match in {} gives some users another PAM service, which gpuguard does not guard",
-            file.display()
-        );
-        report.problem(Check::Sshd, message, "take that PAMServiceName out");
     }
     examine_account_order(report, &stack, sshd.pam_service(), settings);
     if sshd.user.forces(installed::HELPER) {

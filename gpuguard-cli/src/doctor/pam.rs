@@ -3,8 +3,13 @@
 use gpuguard_cli::SCHEDULER;
 use gpuguard_cli::files::pam::{self, Located};
 use gpuguard_core::{Settings, Version};
-use gpuguard_host::{Check, Findings, SET_UP, installed};
+use gpuguard_host::{Check, Findings, Level, SET_UP, installed};
 use gpuguard_login::pam_options::Options;
+
+/// For a way past our lines. In audit mode it only leaves logins out of the log.
+pub fn level_of_a_gap(settings: &Settings) -> Level {
+    if settings.audit { Level::Advice } else { Level::Problem }
+}
 
 pub fn examine_module(
     report: &mut Findings,
@@ -42,8 +47,8 @@ pub fn examine_audit_line(report: &mut Findings, stack: &[Located], settings: &S
         let message = "PAM has no account line of ours, so no login is audited";
         return report.problem(Check::Pam, message, "run gpuguard setup --apply --mode audit");
     };
-    let ending = first_that_can_end("account", &stack[..ours]);
-    for early in ending.into_iter().chain(jumping_over(stack, ours, settings)) {
+    examine_jumps(report, stack, ours, settings);
+    if let Some(early) = first_that_can_end("account", &stack[..ours]) {
         let (module, file) = (&early.rule.module, early.file.display());
         let message = format!("{module} in {file} can admit users before they are audited");
         report.advice(Check::Pam, message, "move our lines above it");
@@ -117,11 +122,8 @@ fn examine_jumps(report: &mut Findings, stack: &[Located], position: usize, sett
     for line in jumping_over(stack, position, settings) {
         let kind = &line.rule.kind;
         let message = format!("{line} can jump over our {kind} line for users who are not exempt");
-        report.problem(
-            Check::Pam,
-            message,
-            format!("shorten that jump, or if setup wrote it, {SET_UP}"),
-        );
+        let fix = format!("shorten that jump, or if setup wrote it, {SET_UP}");
+        report.add(Check::Pam, level_of_a_gap(settings), message, fix);
     }
 }
 
@@ -132,15 +134,50 @@ fn jumping_over<'a>(
     settings: &Settings,
 ) -> Vec<&'a Located> {
     let ours = &stack[position];
-    let is_alike = |line: &&Located| line.rule.kind == ours.rule.kind && line.level == ours.level;
-    let is_for_the_exempt = |line: &Located| {
-        line.rule.passes_only_the_exempt(settings) && line.rule.control.contains("default=ignore")
-    };
-    let upwards = stack[..position].iter().rev().filter(is_alike).zip(1..);
-    upwards
-        .filter(|(line, distance)| {
-            line.rule.longest_jump() >= *distance && !is_for_the_exempt(line)
-        })
-        .map(|(line, _)| line)
-        .collect()
+    let (mut level, mut distance, mut jumping) = (ours.level, 0, Vec::new());
+    for line in stack[..position].iter().rev().filter(|line| line.rule.kind == ours.rule.kind) {
+        if line.level < level {
+            // This is the substack that holds ours. To the lines above, it is one line.
+            (level, distance) = (line.level, 0);
+        } else if line.level == level {
+            distance += 1;
+            jumping.extend((line.rule.longest_jump(settings) >= distance).then_some(line));
+        }
+    }
+    jumping
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jump_counts_if_it_takes_an_ordinary_user_past_our_line() {
+        let (ours, jump) = ("required pam_gpuguard.so", "[success=1 default=ignore] jump.so");
+        let cases: [(&[&str], usize); 8] = [
+            (&[jump, ours], 1),
+            (&[jump, "required other.so", ours], 0),
+            (&["[success=1 default=ignore] pam_succeed_if.so uid eq 0", ours], 0),
+            (&["[auth_err=1 default=ignore] pam_succeed_if.so uid eq 0", ours], 1),
+            // A substack counts as one line, and no jump leaves it.
+            (&[jump, "substack with-ours"], 1),
+            (&[jump, "required other.so", "substack with-ours"], 0),
+            (&["[success=2 default=ignore] jump.so", "substack with-jump", ours], 1),
+            (&["substack with-jump", "substack with-ours"], 0),
+        ];
+        let text = |lines: &[&str]| format!("account {}", lines.join("\naccount "));
+        let found = cases.map(|(lines, _)| {
+            let texts = [
+                ("/etc/pam.d/sshd", text(lines)),
+                ("/etc/pam.d/with-ours", text(&["required other.so", ours])),
+                ("/etc/pam.d/with-jump", text(&["[success=2] jump.so", "required other.so"])),
+            ];
+            let files: std::collections::BTreeMap<_, _> =
+                texts.iter().map(|(file, text)| (*file, text.as_str())).collect();
+            let stack = pam::stack("sshd", &files).unwrap();
+            let position = stack.iter().position(|line| line.rule.runs(pam::MODULE)).unwrap();
+            jumping_over(&stack, position, &Settings::default()).len()
+        });
+        assert_eq!(found, cases.map(|(_, jumps)| jumps));
+    }
 }

@@ -101,7 +101,7 @@ impl<'a> Door<'a> {
             let answer =
                 self.known_answer(&line.rule, visitor).or(answers.get(&key(&line.rule)).copied());
             let answer = answer.ok_or(&line.rule)?;
-            let action = action(&line.rule.control, answer);
+            let action = action(&line.rule, answer);
             let level_ends = |from: usize| {
                 (from..lines.len()).find(|&at| lines[at].level < line.level).unwrap_or(lines.len())
             };
@@ -175,27 +175,16 @@ fn key(rule: &Rule) -> (&str, &[String]) {
 
 /// An expired password admits nobody until it is changed, whatever the line does about it.
 fn possible_answers(rule: &Rule) -> impl Iterator<Item = &str> {
-    let named = actions(&rule.control).filter(|&(answer, action)| {
+    let named = rule.actions().filter(|&(answer, action)| {
         ![SUCCESS, FAILURE, "default", "new_authtok_reqd"].contains(&answer)
             && (answer, action) != (IGNORE, "ignore")
     });
     [SUCCESS, FAILURE].into_iter().chain(named.map(|(answer, _)| answer))
 }
 
-fn action<'a>(control: &'a str, answer: &str) -> &'a str {
-    let given = |wanted: &str| actions(control).find(|&(its, _)| its == wanted);
+fn action<'a>(rule: &'a Rule, answer: &str) -> &'a str {
+    let given = |wanted: &str| rule.actions().find(|&(its, _)| its == wanted);
     given(answer).or(given("default")).map_or("bad", |(_, action)| action)
-}
-
-fn actions(control: &str) -> impl Iterator<Item = (&str, &str)> {
-    let spelled_out = match control {
-        "required" => "success=ok ignore=ignore default=bad",
-        "requisite" => "success=ok ignore=ignore default=die",
-        "sufficient" => "success=done default=ignore",
-        "optional" => "success=ok default=ignore",
-        brackets => brackets.trim_matches(['[', ']']),
-    };
-    spelled_out.split_whitespace().filter_map(|pair| pair.split_once('='))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ pub const VENDOR_DIRECTORY: &str = "/usr/lib/pam.d";
 pub struct Rule {
     /// In lower case, and without the `-` that hides a missing module.
     pub kind: String,
-    /// In lower case.
+    /// In lower case, and with no space around `=`.
     pub control: String,
     /// As typed. For an include it is the file.
     pub module: String,
@@ -51,7 +51,7 @@ impl Rule {
         let mut words = rest.split_whitespace().map(str::to_owned);
         Some(Self {
             kind,
-            control: control.to_lowercase(),
+            control: Vec::from_iter(control.split('=').map(str::trim)).join("=").to_lowercase(),
             module: words.next()?,
             arguments: words.collect(),
         })
@@ -81,10 +81,26 @@ impl Rule {
         ["required", "requisite"].contains(&self.control.as_str())
     }
 
-    /// The most lines that it can skip.
-    pub fn longest_jump(&self) -> usize {
-        let actions = self.control.split(['=', ' ', '\t', ']']);
-        actions.filter_map(|action| action.parse::<u16>().ok()).max().unwrap_or(0).into()
+    /// Each answer that its control names, and what PAM does about it.
+    pub fn actions(&self) -> impl Iterator<Item = (&str, &str)> {
+        let spelled_out = match self.control.as_str() {
+            "required" => "success=ok ignore=ignore default=bad",
+            "requisite" => "success=ok ignore=ignore default=die",
+            "sufficient" => "success=done default=ignore",
+            "optional" => "success=ok default=ignore",
+            brackets => brackets.trim_matches(['[', ']']),
+        };
+        spelled_out.split_whitespace().filter_map(|pair| pair.split_once('='))
+    }
+
+    /// The most lines that it can skip for a user who is not exempt.
+    pub fn longest_jump(&self, settings: &Settings) -> usize {
+        let is_for_the_exempt = |answer| {
+            ["success", "new_authtok_reqd"].contains(&answer)
+                && self.passes_only_the_exempt(settings)
+        };
+        let actions = self.actions().filter(|&(answer, _)| !is_for_the_exempt(answer));
+        actions.filter_map(|(_, action)| action.parse::<u16>().ok()).max().unwrap_or(0).into()
     }
 
     /// The last value that it gives an option of the peer's or ours, in lower case.
@@ -192,9 +208,11 @@ mod tests {
     #[test]
     fn a_jump_is_read_from_the_control() {
         let jump = |control: &str| {
-            Rule::parse(&format!("account {control} pam_x.so n=9")).unwrap().longest_jump()
+            Rule::parse(&format!("account {control} pam_x.so n=9"))
+                .unwrap()
+                .longest_jump(&Settings::default())
         };
-        assert_eq!(["[success=1 ignore=2]", "required"].map(jump), [2, 0]);
+        assert_eq!(["[success=1 ignore=2]", "[success = 3]", "required"].map(jump), [2, 3, 0]);
     }
 
     #[test]
@@ -213,7 +231,7 @@ mod tests {
     proptest! {
         #[test]
         fn typing_habits_change_nothing(
-            kind in " ?-?(?i-u)account", control in "(?i-u)(sufficient|\\[success=done default=ignore\\])",
+            kind in " ?-?(?i-u)account", control in "(?i-u)(sufficient|\\[success ?= ?done default=ignore\\])",
             gap in "[ \t]{1,3}", path in "(/lib/security/)?", end in "( # note)?\r?",
         ) {
             let line = format!("{kind}{gap}{control}{gap}{path}{MODULE}{gap}a=B{end}");
