@@ -15,6 +15,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(its_advice_keeps_refusals_from_shutting_root_out)
             .only(|cell| cell.suite != "bookworm"),
         scenario!(it_names_a_second_pam_service).only(|cell| cell.suite != "bookworm").full_only(),
+        scenario!(an_included_directory_is_no_fault).full_only(),
         scenario!(it_goes_by_the_setting_that_slurmd_loaded).unconstrained().full_only(),
         scenario!(it_names_faults_of_pam).modes(&[Mode::Pam]).full_only(),
         scenario!(it_names_faults_of_the_settings).full_only(),
@@ -239,6 +240,14 @@ fn it_names_a_second_pam_service(node: &Node) {
     assert_eq!(health(), (1, true));
     node.set_settings("audit = true");
     assert_eq!(health(), (0, true));
+}
+
+fn an_included_directory_is_no_fault(node: &Node) {
+    node.edit("/etc/ssh/sshd_config.d/old.conf", "mkdir $file");
+    node.edit("/etc/slurm/plugstack.conf", "sed -i '1i include /etc/s[s]h' $file");
+    node.start("alice", gpus(1));
+    node.root("sshd -t; gpuguard doctor --health");
+    assert_eq!(node.view("alice"), "0 cuda=0");
 }
 
 fn it_goes_by_the_setting_that_slurmd_loaded(node: &Node) {

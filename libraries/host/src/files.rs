@@ -10,7 +10,8 @@ pub trait Files {
     /// `None` where there is no such file.
     fn bytes(&self, file: &Path) -> Result<Option<Vec<u8>>>;
     fn exists(&self, path: &Path) -> bool;
-    /// The paths that a pattern with wildcards stands for, in order.
+    /// The files that a pattern with wildcards stands for, in order. An included directory is empty
+    /// to sshd and to the schedulers, so none is among them.
     fn matching(&self, pattern: &Path) -> Vec<PathBuf>;
     /// Where the links in `file` lead, even if the file is yet to be made.
     fn resolved(&self, file: &Path) -> PathBuf;
@@ -38,7 +39,8 @@ impl Files for Disk {
     }
 
     fn matching(&self, pattern: &Path) -> Vec<PathBuf> {
-        glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten().collect()
+        let paths = glob::glob(&pattern.to_string_lossy()).into_iter().flatten().flatten();
+        paths.filter(|path| !path.is_dir()).collect()
     }
 
     fn resolved(&self, file: &Path) -> PathBuf {
