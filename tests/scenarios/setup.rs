@@ -12,6 +12,7 @@ pub fn all() -> Vec<Scenario> {
         scenario!(there_and_back_under_running_jobs).quick_on_v2().constrained_or_not(),
         scenario!(it_refuses_where_users_would_be_locked_out).quick_on_v1(),
         scenario!(a_failure_is_rolled_back).full_only(),
+        scenario!(a_rollback_starts_the_slurmd_that_setup_brought_down).full_only(),
         scenario!(an_undo_that_stopped_half_way_can_be_finished).full_only(),
         scenario!(undo_starts_no_slurmd_whose_files_it_left_alone).full_only(),
         scenario!(audit_beside_pam_slurm_adopt_then_taking_over)
@@ -191,11 +192,27 @@ fn an_undo_that_stopped_half_way_can_be_finished(node: &Node) {
     assert_eq!([snapshot(node), node.view("carol")], [&*before, ALL]);
 }
 
-fn undo_starts_no_slurmd_whose_files_it_left_alone(node: &Node) {
+/// So setup changes no file of Slurm's.
+fn list_the_plugin_by_hand(node: &Node) {
     node.undo_later("systemctl restart slurmd; await_slurmd; rm -f /run/gpuguard/inventory.json");
     let sites_line = "echo optional /usr/lib/gpuguard/spank_gpuguard.so >$file";
     node.edit("/etc/slurm/plugstack.conf", sites_line);
     undo_afterwards(node);
+}
+
+fn a_rollback_starts_the_slurmd_that_setup_brought_down(node: &Node) {
+    list_the_plugin_by_hand(node);
+    let drop_in = "/etc/systemd/system/slurmd.service.d/fail-once.conf";
+    node.undo_later(&format!("rm -f {drop_in} /run/fail-once; systemctl daemon-reload"));
+    node.root(&write(drop_in, "[Service]\nExecStartPre=sh -c '! rm /run/fail-once'\n"));
+    let outcome =
+        node.try_root("touch /run/fail-once; systemctl daemon-reload; gpuguard setup --apply");
+    assert!(outcome.status == 1 && outcome.stderr.contains("as it was"), "{outcome:?}");
+    node.root("systemctl is-active slurmd; await_slurmd");
+}
+
+fn undo_starts_no_slurmd_whose_files_it_left_alone(node: &Node) {
+    list_the_plugin_by_hand(node);
     node.root("gpuguard setup --apply; systemctl kill --signal=KILL slurmd");
     node.wait_for("systemctl is-failed slurmd");
     node.root("gpuguard setup --undo; systemctl is-failed slurmd");

@@ -204,16 +204,14 @@ impl State {
         Ok(())
     }
 
-    /// `tell` learns whether `reader` has yet to read its files. If it fails or is interrupted, a mark
-    /// tells the next run so, which would find the files right. A boot, where all is read, clears that.
+    /// `tell` learns whether `reader` has yet to read its files. If this fails or is interrupted, a
+    /// mark stays for the next run, which would find the files right. A boot clears it.
     fn write_and_tell(&self, reader: Reader, tell: impl FnOnce(bool) -> Result<()>) -> Result<()> {
         let mark = PathBuf::from(format!("/run/gpuguard-setup.unread-{reader:?}"));
-        if !self.write(reader)? && !mark.exists() {
-            return tell(false);
-        }
+        let is_left_over = mark.exists();
         // A full /run must not stop an undo.
         let _ = std::fs::write(&mark, "");
-        tell(true).map(|()| drop(std::fs::remove_file(&mark)))
+        tell(self.write(reader)? || is_left_over).map(|()| drop(std::fs::remove_file(&mark)))
     }
 
     /// Gives whether that changed any of `reader`'s files.

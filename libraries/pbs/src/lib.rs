@@ -58,7 +58,7 @@ pub static SCHEDULER: Scheduler = Scheduler {
     needs_offline: |_| Ok(setup::needs_offline()),
     select_hook: || Ok(()),
     start_recording: |_| setup::start_recording(),
-    restore: || gpuguard_core::Store::of_this_node().forget_inventory(),
+    restore: setup::restore,
 };
 
 fn describes_a_job(name: &str) -> bool {

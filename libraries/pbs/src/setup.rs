@@ -1,10 +1,10 @@
 //! Setup's part for PBS. It changes nothing of PBS's, and restarts nothing.
 
-use gpuguard_core::{Context, Result};
+use gpuguard_core::{Context, Result, Store};
 use gpuguard_host::{Files, Findings, Needs, installed, system};
 
 use crate::doctor;
-use crate::installation::{ENABLED, Installation};
+use crate::installation::{ENABLED, Installation, is_enabled};
 
 pub fn needs(_: &dyn Files) -> Result<Needs> {
     let (pbs, mut findings) = (Installation::find().cannot("find PBS")?, Findings::default());
@@ -28,4 +28,9 @@ pub fn needs_offline() -> Needs {
 /// The hook's periodic work learns the cards, and completes the records from audit mode.
 pub fn start_recording() -> Result<()> {
     system::run(&installed::program().to_string_lossy(), &["pbs-tend"]).map(drop)
+}
+
+/// A rollback may leave the node protected, as it was before.
+pub fn restore() -> Result<()> {
+    if is_enabled() { Ok(()) } else { Store::of_this_node().forget_inventory() }
 }

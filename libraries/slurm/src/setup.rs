@@ -121,8 +121,8 @@ pub fn start_recording(has_new_files: bool) -> Result<()> {
 pub fn restore() -> Result<()> {
     let is_wanted = Slurmd::running().is_ok() || system::unit_is("slurmd", "is-failed");
     let restarted = if is_wanted { restart_slurmd() } else { Ok(()) };
-    let restarted =
-        restarted.cannot("bring slurmd back (systemctl reset-failed slurmd leaves it down)");
+    let restarted = restarted
+        .cannot("bring slurmd back (to go on without it, run systemctl reset-failed slurmd)");
     // With no plugin to keep it true, the inventory would only make the node look set up.
     match Slurmd::running().is_ok_and(|slurmd| slurmd.loaded_plugin().is_some()) {
         true => restarted,
