@@ -238,7 +238,8 @@ fn it_names_a_second_pam_service(node: &Node) {
     assert_eq!(health(), (0, false));
     node.set_sshd("Match User carol\nPAMServiceName login\n");
     assert_eq!(health(), (1, true));
-    node.set_settings("audit = true");
+    node.taint();
+    node.root("gpuguard setup --apply --mode audit");
     assert_eq!(health(), (0, true));
 }
 
