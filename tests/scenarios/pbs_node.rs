@@ -10,6 +10,7 @@ pub fn all() -> Vec<Scenario> {
     let on_v2 = |scenario: Scenario| scenario.only(|cell| !cell.v1);
     [
         on_v2(scenario!(installing_harms_no_job_and_audit_mode_confines_none).modes(&[Mode::Off])),
+        on_v2(scenario!(a_rollback_leaves_a_protected_node_protected)),
         on_v2(scenario!(a_rerun_and_a_suspension_keep_the_cards_straight)),
         on_v2(scenario!(a_restart_of_pbs_mom_and_a_reboot_do_too)),
         on_v2(scenario!(a_job_that_cannot_have_its_cards_is_held_with_the_reason)),
@@ -53,6 +54,18 @@ fn installing_harms_no_job_and_audit_mode_confines_none(node: &Node) {
     node.edit("/usr/bin/gpuguard", "rm $file");
     assert_eq!(node.start("alice", gpus(1)).batch_gpus, ALL);
     node.end_jobs();
+}
+
+fn a_rollback_leaves_a_protected_node_protected(node: &Node) {
+    node.start("alice", gpus(1));
+    // This fails setup's step for PBS, and keeps the hook from learning the cards anew.
+    let lock = "/run/gpuguard/private/pbs.lock";
+    node.undo_later(&format!("rmdir {lock}"));
+    node.root(&format!("rm -f {lock}; mkdir {lock}"));
+    let outcome = node.try_root("gpuguard setup --apply");
+    assert!(outcome.stderr.contains(lock) && outcome.stderr.contains("as it was"), "{outcome:?}");
+    node.root("[ -e /run/gpuguard/inventory.json ]");
+    assert_eq!(node.view("alice"), "0 cuda=0");
 }
 
 fn a_rerun_and_a_suspension_keep_the_cards_straight(node: &Node) {
