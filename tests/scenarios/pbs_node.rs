@@ -61,7 +61,8 @@ fn a_rollback_leaves_a_protected_node_protected(node: &Node) {
     // This fails setup's step for PBS, and keeps the hook from learning the cards anew.
     let lock = "/run/gpuguard/private/pbs.lock";
     node.undo_later(&format!("rmdir {lock}"));
-    node.root(&format!("rm -f {lock}; mkdir {lock}"));
+    // The hook may make the file again in between.
+    node.wait_for(&format!("rm -f {lock} && mkdir {lock}"));
     let outcome = node.try_root("gpuguard setup --apply");
     assert!(outcome.stderr.contains(lock) && outcome.stderr.contains("as it was"), "{outcome:?}");
     node.root("[ -e /run/gpuguard/inventory.json ]");
